@@ -99,7 +99,7 @@ func onCacheBench(t *testing.T, people int, test func(*cacheBench)) {
 		for i := range people {
 			c := h.connection(identity{Actor: strconv.Itoa(i)}, target{server: server})
 			must(b.store.change(t.Context(), c.id, c.editing(func(ses *session) error {
-				ses.Grant = &grant{Grant: oauth.Grant{Token: oauth.Document{"access_token": []byte(strconv.Itoa(i))}}}
+				ses.Grant = &grant{Grant: oauth.Grant{Reply: oauth.Document{"access_token": []byte(strconv.Itoa(i))}}}
 				return nil
 			})))
 			b.people = append(b.people, c)

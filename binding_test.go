@@ -154,7 +154,7 @@ func TestProvidersDocumentsAreStoredWhole(t *testing.T) {
 	equal(t, "caller", whoami(alice, "demo"), "alice")
 	g := w.recordsOf(identity{Actor: "alice"}.owner())[0].Session.Grant
 	equal(t, "issuer", g.Provider.Issuer, w.provider.Issuer)
-	for _, kept := range []json.RawMessage{g.Provider.Metadata["x_metadata"], g.Client.Registration["x_client"], g.Token["x_token"]} {
+	for _, kept := range []json.RawMessage{g.Provider.Metadata["x_metadata"], g.Client.Registration["x_client"], g.Reply["x_token"]} {
 		equal(t, "an unknown field", string(kept), `{"n":[1]}`)
 	}
 }

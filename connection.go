@@ -114,8 +114,8 @@ func (c *connection) load(ctx context.Context) (*credential, error) {
 		c.store.credentials.Remove(c.id)
 		return cred, nil
 	}
-	cred.header, cred.expires = []string{"Bearer " + g.AccessToken()}, expiry(g)
-	if !cred.expires.IsZero() && (g.RefreshToken() != "" || c.server.machine()) {
+	cred.header, cred.expires = []string{"Bearer " + g.Token().AccessToken}, expiry(g)
+	if !cred.expires.IsZero() && (g.Token().RefreshToken != "" || c.server.machine()) {
 		early := cred.expires.Add(-min(5*time.Minute, g.Lifetime()/4))
 		if ses.Failing.Until.After(early) {
 			early = ses.Failing.Until

@@ -89,8 +89,8 @@ func (s *Server) discoverNow(challenge *oauth.Challenge) discovered {
 func (s *Server) walk(challenge *oauth.Challenge) (oauth.Discovery, []oauth.Step, error) {
 	ctx, cancel := context.WithTimeout(background(), discoveryTimeout)
 	defer cancel()
-	d, steps, err := oauth.Server{
-		Guard: s.guard, URL: s.endpoint.String(), Issuer: s.Issuer, Resource: s.Resource, Secret: s.client.Secret != "" || s.client.Key != nil,
+	d, steps, err := oauth.Discoverer{
+		HTTP: s.guard, URL: s.endpoint.String(), Issuer: s.Issuer, Resource: s.Resource, Secret: s.client.Secret != "" || s.client.Key != nil,
 	}.Discover(ctx, challenge)
 	if err == nil && !s.machine() {
 		err = d.Provider.CheckLogin(s.ClientID != "")

@@ -115,7 +115,7 @@ func TestStoredFormatV1(t *testing.T) {
 			equal(t, want.token+": issuer", g.Provider.Issuer, "https://login.example")
 			equal(t, want.token+": time left", time.Until(expiry(g)), time.Hour)
 			if !c.server.machine() {
-				equal(t, want.token+": refresh token", g.RefreshToken(), "refresh-"+want.token)
+				equal(t, want.token+": refresh token", g.Token().RefreshToken, "refresh-"+want.token)
 			}
 			equal(t, want.token+": header", strings.Join(must(c.token(ctx)).header, ""), "Bearer access-"+want.token)
 			delete(unexplained, shardBellKey(c.id.owner[0]))
@@ -140,10 +140,10 @@ func TestStoredFormatV1(t *testing.T) {
 		p := open(h.personID(alice)).Person
 		equal(t, "alice's accounts", strings.Join(p.Accounts, " "), "notes@work")
 		ticket := must(authserver.ParseTicket("mcpt_ff8b23b22e5ea40b2970f3011255b744.O2QPTGL2GKVZU233W35GNUJFSZ.3.D6Dadx6gO-LBkRCPggLng3vN"))
-		equal(t, "the owner in her client's refresh token", ticket.Owner, alice.String())
-		equal(t, "her client's connection", p.approval(ticket.GrantID).Connection, "notes")
-		equal(t, "and its session", p.approval(ticket.GrantID).Session, v1Connection(h, "", "alice", "notes").id.String())
-		noError(t, p.approval(ticket.GrantID).Refresh(ticket))
+		equal(t, "the owner in her client's refresh token", ticket.Holder, alice.String())
+		equal(t, "her client's connection", p.approval(ticket.BookID).Connection, "notes")
+		equal(t, "and its session", p.approval(ticket.BookID).Session, v1Connection(h, "", "alice", "notes").id.String())
+		noError(t, p.approval(ticket.BookID).Refresh(ticket))
 
 		client := open(h.servers["notes"].registrationID("https://login.example")).Registration.Client
 		equal(t, "the registered client", client.ID+" "+client.Secret, "registered-client registered-secret")
@@ -166,7 +166,7 @@ func TestStoredFormatV1(t *testing.T) {
 		r := must(s.change(ctx, left.id, func(*record) error { return nil }))
 		equal(t, "the left lease was waited out", time.Since(begun) >= leaseTime, true)
 		equal(t, "the position after its takeover", r.at, position{left.id, 0, 1, 1})
-		equal(t, "the token after it", r.Session.Grant.AccessToken(), "access-leased")
+		equal(t, "the token after it", r.Session.Grant.Token().AccessToken, "access-leased")
 	})
 	for key := range unexplained {
 		t.Errorf("today's code has no name for %s", key)

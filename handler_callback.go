@@ -160,8 +160,8 @@ func (c *connection) completeLogin(ctx context.Context, query url.Values, browse
 		return err
 	}
 	metrics.logins.WithLabelValues(c.server.Name, "ok").Inc()
-	c.audit("connect", c.who, c.target, zap.Strings("scopes", g.Scopes()), zap.Bool("refresh_token", g.RefreshToken() != ""))
-	if g.RefreshToken() == "" && g.Lifetime() > 0 {
+	c.audit("connect", c.who, c.target, zap.Strings("scopes", g.Scopes()), zap.Bool("refresh_token", g.Token().RefreshToken != ""))
+	if g.Token().RefreshToken == "" && g.Lifetime() > 0 {
 		c.logger.Warn("the provider gave no refresh token, so this connection ends with its access token", subject(c.who, c.target)...)
 	}
 	if earlier != "" || r.at.gen > 0 { // a disconnect may have failed before it rang

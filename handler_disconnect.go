@@ -90,14 +90,14 @@ func (h *Handler) revokeSession(ses *session) revocation {
 	}
 	transport := http.DefaultTransport.(*http.Transport).Clone()
 	defer transport.CloseIdleConnections()
-	guard, err := oauth.NewGuard(transport, []string{u.Hostname()})
+	guard, err := oauth.NewHTTPClient(transport, []string{u.Hostname()})
 	if err != nil {
 		return revocationFailed
 	}
 	return h.revokeAtProvider(guard, ses.Grant.Grant)
 }
 
-func (h *Handler) revokeAtProvider(guard *oauth.Guard, g oauth.Grant) revocation {
+func (h *Handler) revokeAtProvider(guard *oauth.HTTPClient, g oauth.Grant) revocation {
 	if !g.Provider.Revokes() {
 		return notOffered
 	}

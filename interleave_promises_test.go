@@ -181,7 +181,7 @@ func (n *simNode) complete(grant int) {
 		rivals := s.startedOver || s.disconnecting || s.callbacks > 1 || outwaited && s.grants[grant].redeemer == n
 		if status == http.StatusOK {
 			s.checkSaved(n, func(ses *session) bool {
-				return ses.Grant != nil && strings.HasPrefix(ses.Grant.RefreshToken(), query.Get("code")+".")
+				return ses.Grant != nil && strings.HasPrefix(ses.Grant.Token().RefreshToken, query.Get("code")+".")
 			})
 			s.loggedIn = max(s.loggedIn, grant)
 			n.followUp(grant)
@@ -328,7 +328,7 @@ func (s *simulation) checkOutcome() {
 	ses := s.current().opened().Session
 	var stored, serial int
 	if ses.Grant != nil {
-		stored, serial = simToken(ses.Grant.RefreshToken())
+		stored, serial = simToken(ses.Grant.Token().RefreshToken)
 	}
 	if stored != 0 && stored < s.oldestGrant {
 		s.broke(5, "grant %d is back, though it was disconnected or replaced", stored)

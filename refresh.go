@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"net/url"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
@@ -62,7 +63,7 @@ func (c *connection) refresh(ctx context.Context, staleID string, rejected bool)
 		switch {
 		case ok && ses.TokenID != staleID && !expired(expiry(g), time.Now()):
 			return errNoChange
-		case !c.server.machine() && (!ok || g.RefreshToken() == ""):
+		case !c.server.machine() && (!ok || g.Token().RefreshToken == ""):
 			return c.notConnected(ses.LoginID)
 		case draining.Load(): // the process might not live to save the new token
 			return unavailable(time.Second, "This node is stopping. Try again.")
@@ -91,7 +92,9 @@ func (c *connection) refresh(ctx context.Context, staleID string, rejected bool)
 
 	before, obtain := r.Session, c.server.guard.Refresh
 	if machine != nil {
-		before.Grant, obtain = machine, c.server.guard.Machine
+		before.Grant, obtain = machine, func(ctx context.Context, g oauth.Grant) (oauth.Grant, error) {
+			return c.server.guard.Request(ctx, g, url.Values{"grant_type": {machineGrant}})
+		}
 	}
 	spent, _ := c.server.usable(before.Grant)
 	fresh, failure := obtain(ctx, spent)

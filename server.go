@@ -91,7 +91,7 @@ type Server struct {
 	clientMark  string // stands for client in storage
 	secretMark  string // changes with anything that could mend a refused client
 	transport   http.RoundTripper
-	guard       *oauth.Guard
+	guard       *oauth.HTTPClient
 	access      accessRule
 	tools       *mcpwire.ToolRules
 	discoveries discoveries

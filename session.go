@@ -78,7 +78,7 @@ func (s *Server) status(ses *session) string {
 	g, ok := s.usable(ses.Grant)
 	spent := expired(expiry(g), time.Now()) || ses.Rejecting.active()
 	switch {
-	case ok && (g.RefreshToken() != "" || !spent), s.machine():
+	case ok && (g.Token().RefreshToken != "" || !spent), s.machine():
 		return connected
 	case s.pendingLogin(ses) != nil:
 		return pending

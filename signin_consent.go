@@ -26,7 +26,7 @@ type consent struct {
 
 // approval is a person's consent as stored.
 type approval struct {
-	authserver.Grant
+	authserver.TicketBook
 	Connection string   `json:"connection"`
 	Session    string   `json:"session"` // its record, which a change of the server's URL or kind moves
 	Seen       evidence `json:"seen"`
@@ -131,7 +131,7 @@ func (v *visit) approve(c *connection, asked *consent, connected bool) error {
 		return err
 	}
 	a := approval{
-		Grant: authserver.NewGrant(asked.Request), Connection: c.name(), Session: c.id.String(), Seen: seen,
+		TicketBook: authserver.NewTicketBook(asked.Request), Connection: c.name(), Session: c.id.String(), Seen: seen,
 		NeedsGrant: connected && c.server.mayManage(v.who) == nil,
 	}
 	owner := v.who.owner()

@@ -51,7 +51,7 @@ func (p *pass) evidence() *evidence {
 
 func (h *Handler) issuePass(p presented, t target, lifetime time.Duration) string {
 	session := t.sessionName()
-	content := &pass{identity: p.who, Session: session[:], Shared: !t.server.personal(), Approval: p.GrantID, Expires: time.Now().Add(lifetime).UnixMilli(), Shard: p.mark.shard}
+	content := &pass{identity: p.who, Session: session[:], Shared: !t.server.personal(), Approval: p.BookID, Expires: time.Now().Add(lifetime).UnixMilli(), Shard: p.mark.shard}
 	if t.server.access.matchers != nil {
 		content.Seen = &p.approval.Seen
 	}

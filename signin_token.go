@@ -67,7 +67,7 @@ type presented struct {
 func (h *Handler) lookUpTicket(ctx context.Context, text string, client authserver.Credentials) (p presented, err error) {
 	var ok bool
 	p.Ticket, _ = authserver.ParseTicket(text)
-	if p.owner, ok = parseHash(p.Owner); !ok {
+	if p.owner, ok = parseHash(p.Holder); !ok {
 		return p, authserver.ErrUnknownTicket
 	}
 	if p.mark, err = h.store.markFor(ctx, p.owner); err != nil {
@@ -77,10 +77,10 @@ func (h *Handler) lookUpTicket(ctx context.Context, text string, client authserv
 	if err != nil {
 		return p, err
 	}
-	if p.who, p.approval = r.Person.identity, r.Person.approval(p.GrantID); p.approval == nil || !p.approval.Issued(p.Ticket) {
+	if p.who, p.approval = r.Person.identity, r.Person.approval(p.BookID); p.approval == nil || !p.approval.Issued(p.Ticket) {
 		return p, authserver.ErrUnknownTicket
 	}
-	return p, h.AuthorizationServer.clients.Authenticate(background(), client, &p.approval.Grant, h.base, h.url("token"), h.url("revoke"))
+	return p, h.AuthorizationServer.clients.Authenticate(background(), client, &p.approval.TicketBook, h.base, h.url("token"), h.url("revoke"))
 }
 
 // token redeems a code or a refresh token.
@@ -121,7 +121,7 @@ func (h *Handler) token(r *http.Request) (any, error) {
 		return a.Refresh(p.Ticket)
 	})
 	if errors.Is(err, authserver.ErrReuse) {
-		if err := h.endApproval(context.WithoutCancel(ctx), p.owner, p.GrantID, "reuse of a spent code or token"); err != nil {
+		if err := h.endApproval(context.WithoutCancel(ctx), p.owner, p.BookID, "reuse of a spent code or token"); err != nil {
 			return nil, err
 		}
 	}
@@ -131,7 +131,7 @@ func (h *Handler) token(r *http.Request) (any, error) {
 	lifetime := time.Duration(h.AuthorizationServer.TokenLifetime)
 	return map[string]any{
 		"access_token": h.issuePass(p, t, lifetime), "token_type": "Bearer", "expires_in": int(lifetime.Seconds()),
-		"refresh_token": a.Ticket(p.Owner), "scope": gatewayScope,
+		"refresh_token": a.Ticket(p.Holder), "scope": gatewayScope,
 	}, nil
 }
 
@@ -139,7 +139,7 @@ func (h *Handler) token(r *http.Request) (any, error) {
 // and the client, told to retry, must not then be taken for a thief.
 func (h *Handler) spend(ctx context.Context, p presented, rotate func(*approval) error) (a *approval, err error) {
 	o, _, err := h.store.own(ctx, h.personID(p.owner), func(r *record) error {
-		if a = r.Person.approval(p.GrantID); a == nil {
+		if a = r.Person.approval(p.BookID); a == nil {
 			return authserver.ErrUnknownTicket
 		}
 		before := a.Rotated
@@ -203,7 +203,7 @@ func (h *Handler) revoke(r *http.Request) (any, error) {
 	}
 	p, err := h.lookUpTicket(ctx, text, client)
 	if err == nil {
-		err = h.endApproval(ctx, p.owner, p.GrantID, "the client")
+		err = h.endApproval(ctx, p.owner, p.BookID, "the client")
 	}
 	if errors.Is(err, authserver.ErrUnknownTicket) {
 		err = nil

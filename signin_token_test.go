@@ -89,7 +89,7 @@ func TestGatewayTokenGuards(t *testing.T) {
 	c.keep(c.renew())
 	editApprovals(w.gateway, "alice", func(p *person) {
 		for len(p.Approvals) < maxApprovals {
-			p.Approvals = append(p.Approvals, approval{Grant: authserver.NewGrant(authserver.Request{})})
+			p.Approvals = append(p.Approvals, approval{TicketBook: authserver.NewTicketBook(authserver.Request{})})
 		}
 	})
 	signedInClient(t, w.gateway, alice, "demo")

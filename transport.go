@@ -38,12 +38,12 @@ func (s *Server) provisionTransport(ctx caddy.Context) error {
 }
 
 // loadGuard makes a transport of its own, whose connections are all checked.
-func loadGuard(ctx caddy.Context, config json.RawMessage, trusted []string) (*oauth.Guard, error) {
+func loadGuard(ctx caddy.Context, config json.RawMessage, trusted []string) (*oauth.HTTPClient, error) {
 	t, err := loadTransport(ctx, config, true)
 	if err != nil {
 		return nil, err
 	}
-	guard, err := oauth.NewGuard(t.Transport, trusted)
+	guard, err := oauth.NewHTTPClient(t.Transport, trusted)
 	if err != nil {
 		return nil, fmt.Errorf("allow_private_hosts: %w", err)
 	}

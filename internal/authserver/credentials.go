@@ -54,13 +54,13 @@ func ReadCredentials(r *http.Request, form url.Values) (Credentials, error) {
 	return c, err
 }
 
-// Authenticate checks that the credentials are those of the grant's client.
-// Only here, with a genuine grant in hand, can a request cause a fetch.
-func (d *Directory) Authenticate(ctx context.Context, c Credentials, g *Grant, audiences ...string) error {
-	if seal.Digest(c.ClientID) != g.Client.Digest {
+// Authenticate checks that the credentials are those of the book's client.
+// Only here, with a genuine ticket in hand, can a request cause a fetch.
+func (d *Directory) Authenticate(ctx context.Context, c Credentials, b *TicketBook, audiences ...string) error {
+	if seal.Digest(c.ClientID) != b.Client.Digest {
 		return Errorf(InvalidGrant, "the grant belongs to another client")
 	}
-	if !IsDocument(c.ClientID) || g.Client.Public && c.assertion == nil {
+	if !IsDocument(c.ClientID) || b.Client.Public && c.assertion == nil {
 		return nil
 	}
 	if c.assertion == nil {

@@ -26,7 +26,7 @@ const (
 
 // Directory finds clients by ID: a registration, or the URL of a metadata document.
 type Directory struct {
-	guard   *oauth.Guard
+	http    *oauth.HTTPClient
 	pinned  map[string]Client
 	copies  *lru.Cache[string, document]
 	fetches singleflight.Group
@@ -41,9 +41,9 @@ type document struct {
 }
 
 // NewDirectory takes documents, by URL, that are never fetched.
-func NewDirectory(guard *oauth.Guard, pinned map[string]string) (*Directory, error) {
+func NewDirectory(http *oauth.HTTPClient, pinned map[string]string) (*Directory, error) {
 	copies, err := lru.New[string, document](maxDocuments)
-	d := &Directory{guard: guard, pinned: map[string]Client{}, copies: copies}
+	d := &Directory{http: http, pinned: map[string]Client{}, copies: copies}
 	for id, body := range pinned {
 		if err := checkDocumentURL(id); err != nil {
 			return nil, err
@@ -113,7 +113,7 @@ func (d *Directory) fetch(ctx context.Context, target string, doubted bool) ([]b
 		if time.Since(doc.tried) < minFreshness || !doubted && time.Now().Before(doc.freshTo) {
 			return doc, nil
 		}
-		reply, err := d.guard.Get(context.WithoutCancel(ctx), target)
+		reply, err := d.http.Get(context.WithoutCancel(ctx), target)
 		now := time.Now()
 		switch {
 		case err == nil && reply.OK() && len(reply.Body) > maxDocument:

@@ -34,7 +34,7 @@ type clientSite struct {
 func newClientSite(t *testing.T) clientSite {
 	server := testbed.NewProvider(testbed.ProviderOptions{})
 	t.Cleanup(server.Close)
-	guard := must(oauth.NewGuard(&http.Transport{DialContext: new(net.Dialer).DialContext}, []string{"127.0.0.1"}))
+	guard := must(oauth.NewHTTPClient(&http.Transport{DialContext: new(net.Dialer).DialContext}, []string{"127.0.0.1"}))
 	return clientSite{server.Server, must(NewDirectory(guard, nil))}
 }
 
@@ -91,7 +91,7 @@ func TestAClientMayRotateItsKey(t *testing.T) {
 		claims := jwt.Claims{Issuer: id, Subject: id, Audience: jwt.Audience{"gateway"}, Expiry: jwt.NewNumericDate(time.Now().Add(time.Hour))}
 		signed := must(jwt.Signed(must(jose.NewSigner(jose.SigningKey{Algorithm: jose.EdDSA, Key: private}, nil))).Claims(claims).Serialize())
 		credentials := Credentials{ClientID: id, assertion: must(jwt.ParseSigned(signed, SigningAlgorithms))}
-		if err := s.Authenticate(t.Context(), credentials, &Grant{Client: ClientInfo{Digest: seal.Digest(id)}}, "gateway"); err != nil {
+		if err := s.Authenticate(t.Context(), credentials, &TicketBook{Client: ClientInfo{Digest: seal.Digest(id)}}, "gateway"); err != nil {
 			t.Fatal(err)
 		}
 		s.age(minFreshness)

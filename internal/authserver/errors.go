@@ -1,5 +1,5 @@
 // Package authserver holds the rules of the gateway's own authorization
-// server: who a client is, where its codes may go, and how its grant rotates.
+// server: who a client is, where its codes may go, and how its tokens rotate.
 // Storage and HTTP routing are the caller's.
 package authserver
 

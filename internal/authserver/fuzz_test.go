@@ -106,9 +106,9 @@ func FuzzRequest(f *testing.F) {
 }
 
 func FuzzTicket(f *testing.F) {
-	g := NewGrant(Request{})
+	g := NewTicketBook(Request{})
 	g.ID, g.Secret, g.Serial = "id", "secret", 1
-	genuine := g.Ticket("owner")
+	genuine := g.Ticket("holder")
 	f.Add(genuine)
 	f.Add(strings.Replace(genuine, ".1.", ".01.", 1))
 	f.Fuzz(func(t *testing.T, text string) {

@@ -18,7 +18,7 @@ type Request struct {
 	Challenge   string     `json:"challenge"`
 }
 
-// ClientInfo is what a grant remembers of its client.
+// ClientInfo is what an approval remembers of its client.
 type ClientInfo struct {
 	Digest      string `json:"digest"` // of the client ID
 	Name        string `json:"name"`

@@ -10,13 +10,13 @@ import (
 	"strings"
 )
 
-// ResourceOff, as Server.Resource, leaves the resource parameter out.
+// ResourceOff, as Discoverer.Resource, leaves the resource parameter out.
 const ResourceOff = "off"
 
-// Server is an MCP server and what its operator said about it.
-type Server struct {
-	Guard *Guard
-	URL   string
+// Discoverer finds the provider of the MCP server at URL, helped by what the operator has configured.
+type Discoverer struct {
+	HTTP *HTTPClient
+	URL  string
 
 	Issuer   string // pins the provider
 	Resource string // overrides the resource metadata, or ResourceOff
@@ -42,17 +42,17 @@ type Step struct {
 
 // walk is one discovery under way.
 type walk struct {
-	Server
+	Discoverer
 	steps []Step
 	murky bool // a look-up failed in a way that may hide a document
 }
 
 // Discover finds the server's provider. It starts from a challenge that the
 // server has made, or with nil provokes one. It registers nothing.
-func (s Server) Discover(ctx context.Context, challenge *Challenge) (Discovery, []Step, error) {
-	w := &walk{Server: s}
-	d, err := w.run(ctx, challenge)
-	return d, w.steps, err
+func (d Discoverer) Discover(ctx context.Context, challenge *Challenge) (Discovery, []Step, error) {
+	w := &walk{Discoverer: d}
+	found, err := w.run(ctx, challenge)
+	return found, w.steps, err
 }
 
 func (w *walk) run(ctx context.Context, challenge *Challenge) (Discovery, error) {
@@ -115,10 +115,10 @@ func (w *walk) probe(ctx context.Context, challenge *Challenge) error {
 	const ping = `{"jsonrpc":"2.0","id":1,"method":"ping"}` // opens no session
 	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
-	reply, err := w.Guard.fetch(ctx, http.MethodPost, w.URL, ping, "application/json, text/event-stream")
+	reply, err := w.HTTP.fetch(ctx, http.MethodPost, w.URL, ping, "application/json, text/event-stream")
 	if reply.Status == http.StatusNotFound || reply.Status == http.StatusMethodNotAllowed {
 		// An HTTP+SSE server takes only GET at this URL.
-		if get, err := w.Guard.fetch(ctx, http.MethodGet, w.URL, "", "text/event-stream"); err == nil &&
+		if get, err := w.HTTP.fetch(ctx, http.MethodGet, w.URL, "", "text/event-stream"); err == nil &&
 			(get.Status == http.StatusUnauthorized || get.is("text/event-stream")) {
 			reply = get
 		}
@@ -144,7 +144,7 @@ func (w *walk) probe(ctx context.Context, challenge *Challenge) error {
 // lookUp fetches one metadata URL. A nil document is a miss. An error ends
 // the search: going on after an outage could settle on the wrong document.
 func (w *walk) lookUp(ctx context.Context, what, url string, required ...string) (Document, error) {
-	reply, err := w.Guard.Get(ctx, url)
+	reply, err := w.HTTP.Get(ctx, url)
 	if err == nil && reply.unavailable() {
 		err = outage("%s answers with %s", Redact(url), reply.Describe())
 	}

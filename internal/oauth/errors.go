@@ -1,7 +1,9 @@
 package oauth
 
 import (
+	"cmp"
 	"context"
+	"crypto/tls"
 	"crypto/x509"
 	"errors"
 	"fmt"
@@ -19,7 +21,9 @@ type Error struct {
 	RetryAfter time.Duration // what the provider asked for, if anything
 	Fix        Setting       // what would resolve it, if that is known
 
-	noSuchHost bool
+	brief        string // Message without its list of look-ups, if it has one
+	noSuchHost   bool
+	omitResource bool // the same token request may work without the resource parameter
 }
 
 // Setting is a line of a server block. Value is empty where only the operator can know it.
@@ -40,6 +44,15 @@ func (e *Error) fixedBy(name, value string) *Error {
 	e.Fix = Setting{name, Pasteable(value, "")}
 	return e
 }
+
+// listing appends the look-ups that led to the error.
+func (e *Error) listing(lookUps string) *Error {
+	e.brief, e.Message = e.Message, e.Message+". "+lookUps
+	return e
+}
+
+// Brief is the message for a reader who has been shown the look-ups already.
+func (e *Error) Brief() string { return cmp.Or(e.brief, e.Message) }
 
 // Kind says what a failure means for stored state.
 type Kind int
@@ -69,6 +82,8 @@ func outage(format string, args ...any) *Error {
 	return &Error{Kind: Outage, Message: fmt.Sprintf(format, args...)}
 }
 
+const alertCertificateRequired = 116 // RFC 8446
+
 // NetworkCause explains a transport error. Those that net/http builds from a
 // malformed reply quote it, and it may hold a token, so only known kinds pass.
 func NetworkCause(err error) string {
@@ -79,7 +94,7 @@ func NetworkCause(err error) string {
 		return "its certificate is from an unknown authority; for a private CA, set tls_trust_pool in `transport http`"
 	}
 	if e, ok := errors.AsType[*net.OpError](err); ok {
-		if strings.HasSuffix(e.Error(), "tls: certificate required") {
+		if strings.HasSuffix(e.Error(), tls.AlertError(alertCertificateRequired).Error()) { // crypto/tls does not export the type of a received alert
 			return "it demands a client certificate; set tls_client_auth in `transport http`"
 		}
 		return e.Error()

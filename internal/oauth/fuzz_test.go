@@ -52,13 +52,13 @@ func FuzzTokenReply(f *testing.F) {
 			}
 			return
 		}
-		g := Grant{Token: token}
-		if !reply.OK() || g.AccessToken() == "" || !httpguts.ValidHeaderFieldValue(g.AccessToken()) || g.Lifetime() < 0 {
+		g := Grant{Reply: token}
+		if !reply.OK() || g.Token().AccessToken == "" || !httpguts.ValidHeaderFieldValue(g.Token().AccessToken) || g.Lifetime() < 0 {
 			t.Fatalf("accepted %q", body)
 		}
 		var stored Grant
 		if text, err := json.Marshal(g); err != nil || json.Unmarshal(text, &stored) != nil ||
-			stored.AccessToken() != g.AccessToken() || stored.RefreshToken() != g.RefreshToken() {
+			stored.Token().AccessToken != g.Token().AccessToken || stored.Token().RefreshToken != g.Token().RefreshToken {
 			t.Fatalf("%q does not survive storage", body)
 		}
 	})
@@ -77,7 +77,7 @@ func FuzzDocuments(f *testing.F) {
 			"https://mcp.test/r": client,
 		}}
 		guard := w.guard(t, "mcp.test")
-		d, _, err := Server{Guard: guard, URL: "https://mcp.test/mcp"}.Discover(t.Context(), &Challenge{})
+		d, _, err := Discoverer{HTTP: guard, URL: "https://mcp.test/mcp"}.Discover(t.Context(), &Challenge{})
 		if err == nil {
 			err = d.Provider.CheckLogin(false)
 		}

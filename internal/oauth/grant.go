@@ -2,13 +2,14 @@ package oauth
 
 import (
 	"net/url"
+	"slices"
 	"strings"
 	"time"
 
 	"golang.org/x/oauth2"
 )
 
-// Grant is an authorization at a provider: asked for, and with Token, given.
+// Grant is an authorization at a provider: asked for, and once it has a Reply, given.
 // It carries its provider, so that a refresh goes only where the token came from.
 type Grant struct {
 	Provider Provider `json:"provider"`
@@ -16,22 +17,26 @@ type Grant struct {
 	Resource string   `json:"resource,omitempty"`
 	Asked    []string `json:"asked,omitempty"` // the scopes requested
 
-	Token    Document  `json:"token,omitempty"` // the provider's replies, merged
+	Reply    Document  `json:"token,omitempty"` // the token endpoint's replies, merged
 	Received time.Time `json:"received,omitzero"`
 
 	// BareRefresh records that the provider refuses resource on a refresh.
 	BareRefresh bool `json:"bare_refresh,omitempty"`
 }
 
-// AccessToken is empty until the grant is given.
-func (g Grant) AccessToken() string { return g.Token.word("access_token") }
-
-// RefreshToken may be empty.
-func (g Grant) RefreshToken() string { return g.Token.word("refresh_token") }
+// Token returns the grant's tokens, which are empty until it is given. The
+// expiry is zero where the provider stated no lifetime.
+func (g Grant) Token() *oauth2.Token {
+	token := &oauth2.Token{AccessToken: g.Reply.word("access_token"), RefreshToken: g.Reply.word("refresh_token")}
+	if lifetime := g.Lifetime(); lifetime > 0 {
+		token.Expiry = g.Received.Add(lifetime)
+	}
+	return token
+}
 
 // Scopes returns what was granted; a silent provider granted what was asked.
 func (g Grant) Scopes() []string {
-	if granted := SplitScopes(g.Token.List("scope")...); granted != nil {
+	if granted := SplitScopes(g.Reply.List("scope")...); granted != nil {
 		return granted
 	}
 	return g.Asked
@@ -40,10 +45,11 @@ func (g Grant) Scopes() []string {
 // Lifetime is zero where the provider stated none.
 func (g Grant) Lifetime() time.Duration {
 	const tenYears = 10 * 365 * 24 * 3600
-	return time.Duration(g.Token.number("expires_in", tenYears)) * time.Second
+	return time.Duration(g.Reply.number("expires_in", tenYears)) * time.Second
 }
 
 // ReservedParams are the authorization parameters that only the gateway sets.
+// It leaves response_mode at its default, since the callback reads only its query.
 var ReservedParams = []string{"response_type", "response_mode", "client_id", "redirect_uri", "state", "code_challenge", "code_challenge_method"}
 
 // AuthorizeURL returns where to send the browser. Each parameter appears once:
@@ -62,21 +68,20 @@ func (g Grant) AuthorizeURL(callback, state, verifier string, extra map[string]s
 	for name, value := range extra {
 		query.Set(name, value)
 	}
-	if scopes := Union(strings.Fields(query.Get("scope")), g.Asked); scopes != nil {
-		query.Set("scope", strings.Join(scopes, " "))
-	} else {
-		query.Del("scope")
-	}
 	if g.Resource != "" {
 		query.Set("resource", g.Resource)
 	}
-	query.Del("response_mode") // the callback reads only its query
-	query.Set("response_type", "code")
-	query.Set("client_id", g.Client.ID)
-	query.Set("redirect_uri", callback)
-	query.Set("state", state)
-	query.Set("code_challenge", oauth2.S256ChallengeFromVerifier(verifier))
-	query.Set("code_challenge_method", "S256")
-	u.RawQuery = strings.ReplaceAll(query.Encode(), "+", "%20") // the spelling that every decoder knows
-	return u.String()
+	options := []oauth2.AuthCodeOption{oauth2.S256ChallengeOption(verifier)}
+	for name := range query {
+		if name != "scope" && !slices.Contains(ReservedParams, name) {
+			options = append(options, oauth2.SetAuthURLParam(name, query.Get(name)))
+		}
+	}
+	u.RawQuery, u.ForceQuery = "", false
+	config := oauth2.Config{
+		ClientID: g.Client.ID, RedirectURL: callback, Scopes: Union(strings.Fields(query.Get("scope")), g.Asked),
+		Endpoint: oauth2.Endpoint{AuthURL: u.String()},
+	}
+	endpoint, params, _ := strings.Cut(config.AuthCodeURL(state, options...), "?")
+	return endpoint + "?" + strings.ReplaceAll(params, "+", "%20") // the spelling of a space that every decoder knows
 }

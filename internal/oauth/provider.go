@@ -70,7 +70,7 @@ func (w *walk) firstProvider(ctx context.Context, issuers ...string) (Provider, 
 	for _, issuer := range issuers {
 		doc, err := w.findMetadata(ctx, issuer)
 		if err == nil && doc == nil {
-			err = refused("the provider %s publishes no metadata. %s", Redact(issuer), w.tried())
+			err = refused("the provider %s publishes no metadata", Redact(issuer)).listing(w.tried())
 		}
 		if err == nil {
 			var p Provider
@@ -97,7 +97,7 @@ func (w *walk) originProvider(ctx context.Context, unchallenged error) (Provider
 	case unchallenged != nil:
 		return Provider{}, unchallenged
 	case w.murky:
-		return Provider{}, unknownProvider(w.tried())
+		return Provider{}, unknownProvider().listing(w.tried())
 	}
 	doc = Document{}
 	doc.set("issuer", origin)
@@ -117,21 +117,23 @@ const guessed = "mcp_oauth_guessed"
 func (p Provider) Guessed() bool { return p.Metadata.Text(guessed) != "" }
 
 // Unconfirmed is the error for a guess that cannot be used, or has turned out wrong.
-func (p Provider) Unconfirmed() *Error { return unknownProvider(p.Metadata.Text(guessed)) }
+func (p Provider) Unconfirmed() *Error { return unknownProvider().listing(p.Metadata.Text(guessed)) }
 
 // TryGuess looks whether the guessed authorization endpoint exists. A login
 // need not: its registration finds that out.
-func (g *Guard) TryGuess(ctx context.Context, p Provider) error {
+func (hc *HTTPClient) TryGuess(ctx context.Context, p Provider) error {
 	endpoint := p.Metadata.word("authorization_endpoint")
-	reply, err := g.Get(ctx, endpoint)
+	reply, err := hc.Get(ctx, endpoint)
 	if reply.Status == http.StatusNotFound || reply.Status == http.StatusUnauthorized {
-		return unknownProvider(fmt.Sprintf("The default %s answers with %s", Redact(endpoint), reply.Describe()))
+		e := unknownProvider()
+		e.Message += fmt.Sprintf(". The default %s answers with %s", Redact(endpoint), reply.Describe())
+		return e
 	}
 	return err
 }
 
-func unknownProvider(tried string) *Error {
-	return refused("nothing says which provider the server uses; name it with `issuer`. %s", tried).fixedBy("issuer", "")
+func unknownProvider() *Error {
+	return refused("nothing says which provider the server uses; name it with `issuer`").fixedBy("issuer", "")
 }
 
 func (w *walk) findMetadata(ctx context.Context, issuer string) (Document, error) {
@@ -202,7 +204,7 @@ func (w *walk) checkProvider(ctx context.Context, p Provider) error {
 		}
 		// Only the browser goes to the authorization endpoint, and an intranet is its own business.
 		if name != "authorization_endpoint" || IsLoopback(u.Hostname()) {
-			if err := w.Guard.checkHost(ctx, u.Hostname()); err != nil {
+			if err := w.HTTP.checkHost(ctx, u.Hostname()); err != nil {
 				return err
 			}
 		}

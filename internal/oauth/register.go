@@ -80,7 +80,7 @@ func describe(callback string, scopes []string) oauthex.ClientRegistrationMetada
 
 // Register creates a client at the provider: a public one where the provider
 // has those, unless authMethod says otherwise.
-func (g *Guard) Register(ctx context.Context, p Provider, callback string, scopes []string, authMethod string) (Client, error) {
+func (hc *HTTPClient) Register(ctx context.Context, p Provider, callback string, scopes []string, authMethod string) (Client, error) {
 	ask := describe(callback, scopes)
 	if !p.Metadata.lists(authMethods, AuthNone) && (p.Metadata.lists(authMethods, AuthPost) || p.Metadata.lists(authMethods, AuthBasic)) {
 		ask.TokenEndpointAuthMethod = p.SecretMethod()
@@ -94,13 +94,13 @@ func (g *Guard) Register(ctx context.Context, p Provider, callback string, scope
 		return Client{}, err
 	}
 	endpoint := p.Metadata.word("registration_endpoint")
-	reply, err := g.fetch(ctx, http.MethodPost, endpoint, string(body), "application/json")
+	reply, err := hc.fetch(ctx, http.MethodPost, endpoint, string(body), "application/json")
 	if err != nil {
 		return Client{}, err
 	}
 	doc := parseDocument(reply.Body)
 	if reply.Status == http.StatusBadRequest && len(scopes) > 0 && strings.Contains(strings.ToLower(complaint(doc)), "scope") {
-		return g.Register(ctx, p, callback, nil, authMethod) // it settles scopes at the login
+		return hc.Register(ctx, p, callback, nil, authMethod) // it settles scopes at the login
 	}
 	if !reply.OK() || doc.word("client_id") == "" {
 		return Client{}, registrationError(p, callback, reply, doc)

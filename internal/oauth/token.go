@@ -2,6 +2,7 @@ package oauth
 
 import (
 	"context"
+	"errors"
 	"maps"
 	"net/http"
 	"net/url"
@@ -10,56 +11,53 @@ import (
 )
 
 // Exchange redeems an authorization code.
-func (g *Guard) Exchange(ctx context.Context, grant Grant, code, verifier, callback string) (Grant, error) {
+func (hc *HTTPClient) Exchange(ctx context.Context, grant Grant, code, verifier, callback string) (Grant, error) {
 	ctx, cancel := context.WithTimeout(ctx, exchangeTimeout)
 	defer cancel()
 	form := url.Values{"grant_type": {"authorization_code"}, "code": {code}, "code_verifier": {verifier}, "redirect_uri": {callback}}
-	grant, _, err := g.obtain(ctx, grant, form, grant.Resource)
-	return grant, err
+	return hc.obtain(ctx, grant, form, grant.Resource)
 }
 
-// Machine gets a token for the client itself.
-func (g *Guard) Machine(ctx context.Context, grant Grant) (Grant, error) {
-	form := url.Values{"grant_type": {"client_credentials"}}
+// Request gets a token without a browser. It adds the grant's client, scopes
+// and resource to form, which names the grant type.
+func (hc *HTTPClient) Request(ctx context.Context, grant Grant, form url.Values) (Grant, error) {
 	setIf(form, "scope", strings.Join(grant.Asked, " "))
-	grant, _, err := g.obtain(ctx, grant, form, grant.Resource)
-	return grant, err
+	return hc.obtain(ctx, grant, form, grant.Resource)
 }
 
 // Refresh spends the grant's refresh token.
-func (g *Guard) Refresh(ctx context.Context, grant Grant) (Grant, error) {
+func (hc *HTTPClient) Refresh(ctx context.Context, grant Grant) (Grant, error) {
 	ctx, cancel := context.WithTimeout(ctx, TokenTimeout) // for both attempts
 	defer cancel()
-	form := url.Values{"grant_type": {"refresh_token"}, "refresh_token": {grant.RefreshToken()}}
+	form := url.Values{"grant_type": {"refresh_token"}, "refresh_token": {grant.Token().RefreshToken}}
 	if grant.Provider.isEntra() { // or it may answer for another scope
 		setIf(form, "scope", strings.Join(grant.Asked, " "))
 	}
 	if grant.Resource != "" && !grant.BareRefresh {
-		next, status, err := g.obtain(ctx, grant, form, grant.Resource)
-		if !Is(err, Refused) || status != http.StatusBadRequest && !strings.Contains(err.Error(), resourceHint) {
+		next, err := hc.obtain(ctx, grant, form, grant.Resource)
+		if e, ok := errors.AsType[*Error](err); !ok || e.Kind != Refused || !e.omitResource {
 			return next, err
 		}
 		grant.BareRefresh = true
 	}
-	grant, _, err := g.obtain(ctx, grant, form, "")
-	return grant, err
+	return hc.obtain(ctx, grant, form, "")
 }
 
 // Revoke ends the grant at a provider that offers RFC 7009.
-func (g *Guard) Revoke(ctx context.Context, grant Grant) error {
+func (hc *HTTPClient) Revoke(ctx context.Context, grant Grant) error {
 	endpoint := grant.Provider.Metadata.word("revocation_endpoint")
 	var failure error
 	for _, kind := range []string{"refresh_token", "access_token"} {
-		token := grant.Token.word(kind)
+		token := grant.Reply.word(kind)
 		if token == "" {
 			continue
 		}
-		reply, err := g.post(ctx, endpoint, grant, url.Values{"token": {token}, "token_type_hint": {kind}})
+		reply, err := hc.post(ctx, endpoint, grant, url.Values{"token": {token}, "token_type_hint": {kind}})
 		if err == nil && !reply.OK() {
 			err = refused("%s answers with %s", Redact(endpoint), reply.Describe())
 		}
 		// Many providers cannot revoke access tokens; those end by themselves.
-		if kind == "refresh_token" || grant.RefreshToken() == "" {
+		if kind == "refresh_token" || grant.Token().RefreshToken == "" {
 			failure = err
 		}
 	}
@@ -67,35 +65,35 @@ func (g *Guard) Revoke(ctx context.Context, grant Grant) error {
 }
 
 // obtain makes one token request and merges the reply into grant.
-func (g *Guard) obtain(ctx context.Context, grant Grant, form url.Values, resource string) (Grant, int, error) {
+func (hc *HTTPClient) obtain(ctx context.Context, grant Grant, form url.Values, resource string) (Grant, error) {
 	ctx, cancel := context.WithTimeout(ctx, TokenTimeout)
 	defer cancel()
 	form = maps.Clone(form)
 	setIf(form, "resource", resource)
 	endpoint := grant.Provider.Metadata.word("token_endpoint")
-	reply, err := g.post(ctx, endpoint, grant, form)
+	reply, err := hc.post(ctx, endpoint, grant, form)
 	if err != nil {
-		return Grant{}, 0, err
+		return Grant{}, err
 	}
 	token, err := readToken(reply, Redact(endpoint), form)
 	if err != nil {
-		return Grant{}, reply.Status, err
+		return Grant{}, err
 	}
 	// What a refresh leaves out still holds, except for the old token's lifetime.
-	for name, old := range grant.Token {
+	for name, old := range grant.Reply {
 		blank := (name == "refresh_token" || name == "scope") && len(token.List(name)) == 0
 		if name != "expires_in" && (token[name] == nil || blank) {
 			token[name] = old
 		}
 	}
-	grant.Token, grant.Received = token, time.Now()
-	return grant, reply.Status, nil
+	grant.Reply, grant.Received = token, time.Now()
+	return grant, nil
 }
 
-// post sends a form as the grant's client, exactly once. x/oauth2 is no help
-// here: it drops unknown reply fields, fails on odd spellings of known ones,
-// quotes replies in errors and cannot revoke.
-func (g *Guard) post(ctx context.Context, endpoint string, grant Grant, form url.Values) (Reply, error) {
+// post sends a form as the grant's client, exactly once. It does not use
+// x/oauth2, whose refresh cannot send the resource parameter that MCP requires.
+// That library also fails on replies that real providers send, and cannot revoke.
+func (hc *HTTPClient) post(ctx context.Context, endpoint string, grant Grant, form url.Values) (Reply, error) {
 	client := grant.Client
 	switch client.AuthMethod {
 	case AuthPost:
@@ -118,7 +116,7 @@ func (g *Guard) post(ctx context.Context, endpoint string, grant Grant, form url
 	if client.AuthMethod == AuthBasic {
 		req.SetBasicAuth(basicEscaper.Replace(client.ID), basicEscaper.Replace(client.Secret))
 	}
-	return g.do(req)
+	return hc.do(req)
 }
 
 // RFC 6749 form-encodes Basic credentials, but some providers do not decode

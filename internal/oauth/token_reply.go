@@ -59,7 +59,9 @@ func readToken(reply Reply, where string, form url.Values) (Document, error) {
 		e.Message += " (" + detail + ")"
 	}
 	if form.Has("resource") {
-		e.Message += ResourceHint(code + doc.Text("error_description"))
+		hint := ResourceHint(code + doc.Text("error_description"))
+		e.Message += hint
+		e.omitResource = hint != "" || reply.Status == http.StatusBadRequest
 	}
 	switch {
 	case reply.unavailable() || slices.Contains(outages, code):
@@ -85,12 +87,10 @@ func echoes(code string, form url.Values) bool {
 
 var blamesResource = regexp.MustCompile(`(?i)invalid_target|\bresource\b|AADSTS901002\b|AADSTS9010010\b`)
 
-const resourceHint = "; if the provider does not take the resource parameter, set `resource off`"
-
 // ResourceHint names the way out, if a provider's error blames the resource parameter.
 func ResourceHint(providerText string) string {
 	if blamesResource.MatchString(providerText) {
-		return resourceHint
+		return "; if the provider does not take the resource parameter, set `resource off`"
 	}
 	return ""
 }

@@ -36,9 +36,9 @@ func noNetwork(context.Context, string, string) (net.Conn, error) {
 }
 
 // guard can neither dial nor look a name up.
-func (w *web) guard(t *testing.T, hosts ...string) *Guard {
+func (w *web) guard(t *testing.T, hosts ...string) *HTTPClient {
 	transport := &http.Transport{DialContext: noNetwork}
-	g, err := NewGuard(transport, hosts)
+	g, err := NewHTTPClient(transport, hosts)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -74,7 +74,7 @@ func TestRulesForVendorsHosts(t *testing.T) {
 				c.fetched + "/token": `{"access_token":"a"}`,
 			}}
 			guard := w.guard(t, "*.test", "*.com")
-			d, _, err := Server{Guard: guard, URL: server, Issuer: c.pinned}.Discover(t.Context(), &Challenge{})
+			d, _, err := Discoverer{HTTP: guard, URL: server, Issuer: c.pinned}.Discover(t.Context(), &Challenge{})
 			if err != nil {
 				t.Fatal(err)
 			}

@@ -23,10 +23,10 @@ const (
 // GrantTypes are those that the token endpoint takes.
 var GrantTypes = []string{"authorization_code", "refresh_token"}
 
-// Grant is one approval of one client. It issues a series of tickets: number 0
-// is the authorization code, and the others are refresh tokens. Each is signed
-// with the grant's own secret, so only the current number is stored.
-type Grant struct {
+// TicketBook issues the tickets of one approval of one client. Number 0 is the
+// authorization code, and the others are refresh tokens. Each is signed with
+// the book's own secret, so only the current number is stored.
+type TicketBook struct {
 	ID       string     `json:"id"`
 	Secret   string     `json:"secret"`
 	Client   ClientInfo `json:"client"`
@@ -42,35 +42,35 @@ type Grant struct {
 
 // Ticket is a code or refresh token as presented, not yet verified.
 type Ticket struct {
-	Owner   string // where the caller keeps the grant
-	GrantID string
-	serial  uint64
-	text    string
+	Holder string // whose record has the book
+	BookID string
+	serial uint64
+	text   string
 }
 
 const ticketPrefix = "mcpt_"
 
-// ErrUnknownTicket answers a ticket that is malformed, forged or of an ended grant.
+// ErrUnknownTicket answers a ticket that is malformed, forged or of an ended approval.
 var ErrUnknownTicket = Errorf(InvalidGrant, "the code or refresh token is unknown, expired or revoked")
 
-// ErrReuse means that a ticket may have been stolen. The caller ends the grant.
+// ErrReuse means that a ticket may have been stolen. The caller ends the approval.
 var ErrReuse = Errorf(InvalidGrant, "the code or refresh token was already used, so its grant has ended")
 
-// NewGrant approves a request.
-func NewGrant(r Request) Grant {
+// NewTicketBook begins the tickets of a request that was approved.
+func NewTicketBook(r Request) TicketBook {
 	now := time.Now()
-	return Grant{
+	return TicketBook{
 		ID: rand.Text(), Secret: rand.Text() + rand.Text(), Client: r.Client, Approved: now, Rotated: now,
 		Challenge: r.Challenge, RedirectDigest: seal.Digest(r.RedirectURI),
 	}
 }
 
-// Ticket returns the grant's current code or refresh token.
-func (g *Grant) Ticket(owner string) string {
-	return seal.Sign(g.Secret, ticketPrefix, ticketPrefix+owner+"."+g.ID+"."+strconv.FormatUint(g.Serial, 10))
+// Ticket returns the book's current code or refresh token.
+func (b *TicketBook) Ticket(holder string) string {
+	return seal.Sign(b.Secret, ticketPrefix, ticketPrefix+holder+"."+b.ID+"."+strconv.FormatUint(b.Serial, 10))
 }
 
-// ParseTicket reads where to look for a ticket's grant.
+// ParseTicket reads where to look for a ticket's book.
 func ParseTicket(text string) (Ticket, error) {
 	text = strings.TrimSpace(text)
 	rest, ok := strings.CutPrefix(text, ticketPrefix)
@@ -82,42 +82,42 @@ func ParseTicket(text string) (Ticket, error) {
 	return Ticket{}, ErrUnknownTicket
 }
 
-// Issued reports whether the ticket is, or once was, this grant's.
-func (g *Grant) Issued(t Ticket) bool {
-	_, ok := seal.Verify(g.Secret, ticketPrefix, t.text)
-	return ok && t.serial <= g.Serial && !g.Expired()
+// Issued reports whether the ticket is, or once was, this book's.
+func (b *TicketBook) Issued(t Ticket) bool {
+	_, ok := seal.Verify(b.Secret, ticketPrefix, t.text)
+	return ok && t.serial <= b.Serial && !b.Expired()
 }
 
-// Expired reports a code that was never redeemed, or a grant long out of use.
-func (g *Grant) Expired() bool {
-	age := time.Since(g.Rotated)
-	return age > idleLifetime || g.Serial == 0 && age > codeLifetime
+// Expired reports a code that was never redeemed, or a book long out of use.
+func (b *TicketBook) Expired() bool {
+	age := time.Since(b.Rotated)
+	return age > idleLifetime || b.Serial == 0 && age > codeLifetime
 }
 
 // Redeem spends the authorization code.
-func (g *Grant) Redeem(t Ticket, verifier, redirectURI string) error {
+func (b *TicketBook) Redeem(t Ticket, verifier, redirectURI string) error {
 	switch {
-	case !g.Issued(t) || t.serial != 0:
+	case !b.Issued(t) || t.serial != 0:
 		return ErrUnknownTicket
-	case verifier == "" || oauth2.S256ChallengeFromVerifier(verifier) != g.Challenge:
+	case verifier == "" || oauth2.S256ChallengeFromVerifier(verifier) != b.Challenge:
 		return Errorf(InvalidGrant, "code_verifier does not match the code_challenge")
-	case redirectURI != "" && seal.Digest(redirectURI) != g.RedirectDigest: // OAuth 2.1 lets it be left out
+	case redirectURI != "" && seal.Digest(redirectURI) != b.RedirectDigest: // OAuth 2.1 lets it be left out
 		return Errorf(InvalidGrant, "redirect_uri is not the one used to authorize")
-	case g.Serial != 0:
+	case b.Serial != 0:
 		return ErrReuse
 	}
-	g.Serial, g.Rotated = 1, time.Now()
+	b.Serial, b.Rotated = 1, time.Now()
 	return nil
 }
 
-// Refresh spends a refresh token. A prompt retry leaves the grant as it is.
-func (g *Grant) Refresh(t Ticket) error {
+// Refresh spends a refresh token. A prompt retry leaves the book as it is.
+func (b *TicketBook) Refresh(t Ticket) error {
 	switch {
-	case !g.Issued(t) || t.serial == 0:
+	case !b.Issued(t) || t.serial == 0:
 		return ErrUnknownTicket
-	case t.serial == g.Serial, t.serial == g.Serial-1 && g.Unsent:
-		g.Serial, g.Rotated = t.serial+1, time.Now()
-	case t.serial != g.Serial-1 || time.Since(g.Rotated) > RetryGrace:
+	case t.serial == b.Serial, t.serial == b.Serial-1 && b.Unsent:
+		b.Serial, b.Rotated = t.serial+1, time.Now()
+	case t.serial != b.Serial-1 || time.Since(b.Rotated) > RetryGrace:
 		return ErrReuse
 	}
 	return nil

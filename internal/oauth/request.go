@@ -38,11 +38,11 @@ type Reply struct {
 }
 
 // Get fetches a JSON document.
-func (g *Guard) Get(ctx context.Context, target string) (Reply, error) {
-	return g.fetch(ctx, http.MethodGet, target, "", "application/json")
+func (hc *HTTPClient) Get(ctx context.Context, target string) (Reply, error) {
+	return hc.fetch(ctx, http.MethodGet, target, "", "application/json")
 }
 
-func (g *Guard) fetch(ctx context.Context, method, target, jsonBody, accept string) (Reply, error) {
+func (hc *HTTPClient) fetch(ctx context.Context, method, target, jsonBody, accept string) (Reply, error) {
 	ctx, cancel := context.WithTimeout(ctx, fetchTimeout)
 	defer cancel()
 	req, err := newRequest(ctx, method, target, "application/json", jsonBody)
@@ -50,7 +50,7 @@ func (g *Guard) fetch(ctx context.Context, method, target, jsonBody, accept stri
 		return Reply{}, err
 	}
 	req.Header.Set("Accept", accept)
-	return g.do(req)
+	return hc.do(req)
 }
 
 func newRequest(ctx context.Context, method, target, contentType, body string) (*http.Request, error) {
@@ -67,9 +67,9 @@ func newRequest(ctx context.Context, method, target, contentType, body string) (
 }
 
 // do sends one request and follows no redirect.
-func (g *Guard) do(req *http.Request) (Reply, error) {
+func (hc *HTTPClient) do(req *http.Request) (Reply, error) {
 	where := Redact(req.URL.String())
-	resp, err := g.roundTrip(req)
+	resp, err := hc.roundTrip(req)
 	if err != nil {
 		if e, ok := errors.AsType[*Error](err); ok {
 			return Reply{}, e

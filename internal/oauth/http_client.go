@@ -11,9 +11,9 @@ import (
 	"strings"
 )
 
-// Guard sends requests to URLs that strangers chose. It keeps them off plain
+// HTTPClient sends requests to URLs that strangers chose. It keeps them off plain
 // HTTP, and off private addresses other than the allowed ones.
-type Guard struct {
+type HTTPClient struct {
 	transport *http.Transport
 	names     []string // exact, or "*.suffix"
 	ranges    []netip.Prefix
@@ -24,38 +24,41 @@ type Guard struct {
 
 	// Resolver looks up the names that are checked; nil is the system's.
 	Resolver *net.Resolver
+
+	// Prepare, if set, adds to each request's context what the transports look for there.
+	Prepare func(context.Context) context.Context
 }
 
-// NewGuard takes over the dialling of transport. Each allowed entry is a host
+// NewHTTPClient takes over the dialling of transport. Each allowed entry is a host
 // name, "*.suffix", an address or a CIDR range.
-func NewGuard(transport *http.Transport, allowed []string) (*Guard, error) {
-	g := &Guard{transport: transport}
+func NewHTTPClient(transport *http.Transport, allowed []string) (*HTTPClient, error) {
+	hc := &HTTPClient{transport: transport}
 	for _, entry := range allowed {
 		entry = strings.ToLower(entry)
 		if host, _, err := net.SplitHostPort(entry); err == nil && !strings.Contains(entry, "/") {
 			entry = host
 		}
 		if addr, err := netip.ParseAddr(strings.Trim(entry, "[]")); err == nil {
-			g.ranges = append(g.ranges, netip.PrefixFrom(addr.Unmap(), addr.Unmap().BitLen()))
+			hc.ranges = append(hc.ranges, netip.PrefixFrom(addr.Unmap(), addr.Unmap().BitLen()))
 		} else if prefix, err := netip.ParsePrefix(entry); err == nil {
-			g.ranges = append(g.ranges, prefix)
+			hc.ranges = append(hc.ranges, prefix)
 		} else if name := strings.TrimPrefix(entry, "*."); strings.Trim(name, ".") == "" || strings.ContainsAny(name, "/:*@ ") {
 			return nil, fmt.Errorf("%q is not a host name, *.suffix, address or CIDR range", entry)
 		}
-		g.names = append(g.names, strings.TrimSuffix(entry, "."))
+		hc.names = append(hc.names, strings.TrimSuffix(entry, "."))
 	}
-	if slices.ContainsFunc(g.names, IsLocalhost) {
-		g.names = append(g.names, localhostNames...)
+	if slices.ContainsFunc(hc.names, IsLocalhost) {
+		hc.names = append(hc.names, localhostNames...)
 	}
 	dial := transport.DialContext
 	transport.DialTLSContext = nil // it would dial unchecked
 	transport.DialContext = func(ctx context.Context, network, address string) (net.Conn, error) {
 		host, port, _ := net.SplitHostPort(address)
-		if ctx.Value(viaProxy{}) != nil || g.allowsName(host) {
+		if ctx.Value(viaProxy{}) != nil || hc.allowsName(host) {
 			return dial(ctx, network, address)
 		}
 		// Dial the addresses that were checked: a second look-up could differ.
-		addrs, err := g.resolve(ctx, host)
+		addrs, err := hc.resolve(ctx, host)
 		for i, addr := range addrs {
 			patience := fetchTimeout
 			if i < len(addrs)-1 {
@@ -70,61 +73,64 @@ func NewGuard(transport *http.Transport, allowed []string) (*Guard, error) {
 		}
 		return nil, err
 	}
-	return g, nil
+	return hc, nil
 }
 
 // viaProxy marks a request whose connection goes to the operator's proxy.
 type viaProxy struct{}
 
-func (g *Guard) roundTrip(req *http.Request) (*http.Response, error) {
+func (hc *HTTPClient) roundTrip(req *http.Request) (*http.Response, error) {
 	if _, err := ParseURL(req.URL.String()); err != nil {
 		return nil, refused("%s %v", Redact(req.URL.String()), err)
 	}
-	if g.Direct != nil && strings.EqualFold(req.URL.Host, g.DirectHost) {
-		return g.Direct.RoundTrip(req)
+	if hc.Prepare != nil {
+		req = req.WithContext(hc.Prepare(req.Context()))
 	}
-	if g.transport.Proxy != nil {
-		proxy, err := g.transport.Proxy(req)
+	if hc.Direct != nil && strings.EqualFold(req.URL.Host, hc.DirectHost) {
+		return hc.Direct.RoundTrip(req)
+	}
+	if hc.transport.Proxy != nil {
+		proxy, err := hc.transport.Proxy(req)
 		if err != nil {
 			return nil, errors.New("the proxy setting is not usable")
 		}
 		if proxy != nil {
 			// The proxy dials, and judges the names that only it can resolve.
-			if err := g.checkHost(req.Context(), req.URL.Hostname()); err != nil {
+			if err := hc.checkHost(req.Context(), req.URL.Hostname()); err != nil {
 				return nil, err
 			}
 			req = req.WithContext(context.WithValue(req.Context(), viaProxy{}, true))
 		}
 	}
-	return g.transport.RoundTrip(req)
+	return hc.transport.RoundTrip(req)
 }
 
-func (g *Guard) allowsName(host string) bool {
+func (hc *HTTPClient) allowsName(host string) bool {
 	host = strings.TrimSuffix(strings.ToLower(host), ".")
-	return slices.ContainsFunc(g.names, func(name string) bool {
+	return slices.ContainsFunc(hc.names, func(name string) bool {
 		return name == host || name[0] == '*' && strings.HasSuffix(host, name[1:])
 	})
 }
 
 // checkHost refuses a host that is known to be off limits, without dialling it.
-func (g *Guard) checkHost(ctx context.Context, host string) error {
-	if g.allowsName(host) {
+func (hc *HTTPClient) checkHost(ctx context.Context, host string) error {
+	if hc.allowsName(host) {
 		return nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, fetchTimeout/4) // behind a proxy, DNS may never answer
 	defer cancel()
-	if _, err := g.resolve(ctx, host); Is(err, Refused) {
+	if _, err := hc.resolve(ctx, host); Is(err, Refused) {
 		return err
 	}
 	return nil
 }
 
 // resolve returns host's addresses, unless one of them is off limits.
-func (g *Guard) resolve(ctx context.Context, host string) ([]netip.Addr, error) {
-	addrs, err := g.Resolver.LookupNetIP(ctx, "ip", host)
+func (hc *HTTPClient) resolve(ctx context.Context, host string) ([]netip.Addr, error) {
+	addrs, err := hc.Resolver.LookupNetIP(ctx, "ip", host)
 	for i := range addrs {
 		addrs[i] = addrs[i].Unmap()
-		if !IsPublic(addrs[i]) && !within(g.ranges, addrs[i]) {
+		if !IsPublic(addrs[i]) && !within(hc.ranges, addrs[i]) {
 			return nil, refused("%[1]s is at a private address; if it is yours, add `allow_private_hosts %[1]s`", Redact(host)).fixedBy("allow_private_hosts", host)
 		}
 	}

@@ -46,7 +46,7 @@ func TestWhatTheGuardDials(t *testing.T) {
 		{"*.corp.test", "https://a.b.corp.test/", true},
 	} {
 		dialled := make(chan string, 1)
-		g, err := NewGuard(&http.Transport{DialContext: func(_ context.Context, _, address string) (net.Conn, error) {
+		g, err := NewHTTPClient(&http.Transport{DialContext: func(_ context.Context, _, address string) (net.Conn, error) {
 			dialled <- address
 			return nil, errors.New("no network")
 		}}, strings.Fields(c.allowed))
@@ -61,14 +61,14 @@ func TestWhatTheGuardDials(t *testing.T) {
 }
 
 func TestAllowedNames(t *testing.T) {
-	g, _ := NewGuard(new(http.Transport), []string{"*.corp.test", "sso.test"})
+	g, _ := NewHTTPClient(new(http.Transport), []string{"*.corp.test", "sso.test"})
 	for _, host := range []string{"corp.test", "evilcorp.test", "a.corp.test.evil", "a.sso.test"} {
 		if g.allowsName(host) {
 			t.Errorf("%s is allowed", host)
 		}
 	}
 	for _, entry := range []string{"*", "*.", ".", "https://sso.test", "10.0.0.0/99", "a*.test"} {
-		if _, err := NewGuard(new(http.Transport), []string{entry}); err == nil {
+		if _, err := NewHTTPClient(new(http.Transport), []string{entry}); err == nil {
 			t.Errorf("%q is accepted", entry)
 		}
 	}
