@@ -105,7 +105,7 @@ func (p parser) server(s *Server) error {
 		"client_id":            p.one(&s.ClientID),
 		"client_secret":        p.one(&s.ClientSecret),
 		"issuer":               p.one(&s.Issuer),
-		"grant":                p.one(&s.Grant),
+		"grant":                p.one(&s.GrantType),
 		"resource":             p.one(&s.Resource),
 		"token_auth_method":    p.one(&s.TokenAuthMethod),
 		"callback_issuer":      p.one(&s.CallbackIssuer),

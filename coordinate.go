@@ -4,152 +4,139 @@ import (
 	"context"
 	"errors"
 	"time"
+
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
 )
 
-// Every change to a record is made by its one owner in the cluster: own, then
-// perhaps save, then release or commit. Caddy's Lock keeps contenders apart,
+// Every change to a record is made by its one owner in the cluster: Own, then
+// perhaps Save, then Release or Commit. Caddy's Lock keeps contenders apart,
 // but nothing relies on it. If two nodes both think that they hold it, at most
-// one wins the lease (lease.go). If an owner freezes, its term is ended, and
-// the fence in save rejects what it writes when it wakes.
+// one wins the lease (coordinate_lease.go). If an owner freezes, its term is ended, and
+// fencedWrite rejects what it writes when it wakes.
 const (
-	// maxWait is the longest that a caller waits for another owner.
-	maxWait = 50 * time.Second
-
 	// takeoverDelay lets an owner that is back from an outage or a pause, and
 	// may hold a new token, get in before those who would spend the old one.
 	takeoverDelay = 3 * time.Second
 
+	// An unsaved result is tried again at this interval. Once no config uses its
+	// storage any more, it is given up after orphanPatience.
 	rescueInterval = 200 * time.Millisecond
 	orphanPatience = 5 * time.Minute
 )
 
-var (
-	// errNoChange, from an edit, says that the record is fine as it is.
-	errNoChange = errors.New("nothing to change")
-
-	errBusy   = errors.New("another request is still working on this connection")
-	errFenced = errors.New("another node took over this connection")
-	errEnded  = errors.New("the connection was disconnected meanwhile")
-)
-
-// An edit changes a record or says why not. It may run several times, each
-// time on a fresh read, so it must have no other effect.
-type edit func(*record) error
-
-// owner is the right to write one revision of a record.
+// owner has the right to write one revision of a record. It is the record.Lease.
 type owner struct {
-	store  *store
-	lease  *lease
-	record record // as read under the lease, and edited
-	leave  func() // lets this process's next caller in
+	store   *store
+	lease   *lease
+	version version // as read under the lease, and edited
+	leave   func()  // lets this process's next caller in
 }
 
-// change applies an edit that needs nothing from outside. It returns the
-// record as last read, even when the edit refuses.
-func (s *store) change(ctx context.Context, id recordID, apply edit) (record, error) {
-	o, r, err := s.own(ctx, id, apply)
-	if errors.Is(err, errNoChange) {
-		return r, nil
-	}
-	if err != nil {
-		return r, err
-	}
-	err = o.release()
-	return o.record, err
-}
-
-// own waits until it owns the record, or until apply refuses what it reads.
-// From then on the owner ignores ctx.
-func (s *store) own(ctx context.Context, id recordID, apply edit) (*owner, record, error) {
-	ctx, cancel := context.WithTimeoutCause(ctx, maxWait, errBusy)
+func (s *store) Own(ctx context.Context, id record.ID, edit record.Edit) (record.Lease, record.Record, error) {
+	ctx, cancel := record.WithMaxWait(ctx)
 	defer cancel()
-	r, err := s.readAndEdit(ctx, position{id: id}, apply)
+	edit = unlessNewer(edit)
+	v, err := s.readAndEdit(ctx, position{id: id}, edit)
 	if err != nil {
-		return nil, r, err
+		return nil, record.Record{}, err
 	}
-	leave, err := s.queues.enter(ctx, r.at.inGen(r.at.gen))
+	// The queue is per generation, so nobody waits behind an owner who has been disconnected.
+	leave, err := s.shared.queues.Enter(ctx, v.at.inGen(v.at.gen))
 	if err != nil {
-		return nil, r, err
+		return nil, record.Record{}, err
 	}
-	o, r, err := s.acquire(ctx, r.at, apply, nil)
+	o, err := s.acquire(ctx, v.at, edit, nil)
 	if err != nil {
 		leave()
-		return nil, r, err
+		return nil, record.Record{}, err
 	}
 	o.leave = leave
-	return o, r, nil
+	return o, o.version.Record, nil
 }
 
-func (s *store) readAndEdit(ctx context.Context, from position, apply edit) (record, error) {
-	r, err := s.readFrom(ctx, from)
-	if err == nil {
-		err = apply(&r)
+// unlessNewer refuses what edit would change in a record of a later format.
+func unlessNewer(edit record.Edit) record.Edit {
+	return func(r *record.Record) error {
+		err := edit(r)
+		if err == nil && r.Format > record.Format {
+			return record.ErrNewer
+		}
+		return err
 	}
-	return r, err
+}
+
+func (s *store) readAndEdit(ctx context.Context, from position, edit record.Edit) (version, error) {
+	v, err := s.read(ctx, from)
+	if err == nil {
+		err = edit(&v.Record)
+	}
+	return v, err
 }
 
 // acquire contends with other nodes. A caller with an unsaved result passes
 // the position that it had to give up.
-func (s *store) acquire(ctx context.Context, from position, apply edit, abandoned *position) (*owner, record, error) {
+func (s *store) acquire(ctx context.Context, from position, edit record.Edit, abandoned *position) (*owner, error) {
 	c := contender{store: s, begun: time.Now(), abandoned: abandoned}
 	defer c.unlock()
 	if abandoned != nil {
 		c.littered = *abandoned
 	}
 	for pause := time.Millisecond; ; pause = min(pause*3/2, 100*time.Millisecond) {
-		r, err := s.readAndEdit(ctx, from, apply)
-		from = r.at
-		c.sweep(r.at)
+		v, err := s.readAndEdit(ctx, from, edit)
+		from = v.at
+		c.sweep(v.at)
 		if err != nil {
-			return nil, r, err
+			return nil, err
 		}
-		won, err := c.try(ctx, r.at)
+		won, err := c.try(ctx, v.at)
 		if err != nil {
-			return nil, r, err
+			return nil, err
 		}
 		if won != nil {
-			o := &owner{store: s, lease: won, leave: func() {}}
-			if current, err := o.begin(apply); current || err != nil {
-				return o, o.record, err
+			o := &owner{store: s, lease: won}
+			if current, err := o.begin(edit); current || err != nil {
+				return o, err
 			}
 			continue
 		}
 		if !c.wait(ctx, pause) {
-			return nil, r, context.Cause(ctx)
+			return nil, context.Cause(ctx)
 		}
 	}
 }
 
-// begin reads the operation's input, and reports whether the lease is for it.
-func (o *owner) begin(apply edit) (current bool, err error) {
+// begin reads the record again, now under the lease, and edits it. It reports
+// false if the record has moved on to a revision that the lease is not for.
+func (o *owner) begin(edit record.Edit) (current bool, err error) {
 	at := o.lease.at
-	if o.record, err = o.store.readFrom(context.Background(), at); err != nil {
+	if o.version, err = o.store.read(context.Background(), at); err != nil {
 		o.lease.abandon()
 		return false, err
 	}
-	if o.record.at != at {
+	if o.version.at != at {
 		o.lease.finish()
 		return false, nil
 	}
 	if !o.lease.valid() {
 		o.lease.abandon()
-		return false, errFenced
+		return false, record.ErrFenced
 	}
-	if refusal := apply(&o.record); refusal != nil {
-		// Hand the record on as it was, under a new revision.
-		if o.record, err = o.store.readFrom(context.Background(), at); err != nil || o.record.at != at {
+	if refusal := edit(&o.version.Record); refusal != nil {
+		// A revision is leased only once, so the unchanged record needs a new one.
+		if o.version, err = o.store.read(context.Background(), at); err != nil || o.version.at != at {
 			o.lease.abandon()
 		} else {
-			_ = o.release() // the refusal stands either way
+			_ = o.handOn() // the refusal stands either way
 		}
 		return true, refusal
 	}
 	return true, nil
 }
 
-// save writes the record and keeps it. After an error the owner is finished:
-// a failed write may still land, so nothing more may be written in this term.
-func (o *owner) save() error {
+// Save gives the lease up after an error. A write that has failed may still
+// land, so nothing more may be written in this term.
+func (o *owner) Save(r record.Record) error {
+	o.version.Record = r
 	err := o.fencedWrite()
 	if err != nil {
 		o.lease.abandon()
@@ -158,14 +145,15 @@ func (o *owner) save() error {
 	return err
 }
 
-// release writes the record and gives it up.
-func (o *owner) release() error {
+func (o *owner) Release(r record.Record) error {
 	defer o.leave()
+	o.version.Record = r
 	return o.handOn()
 }
 
+// handOn writes the record as the next revision, which anyone may then lease.
 func (o *owner) handOn() error {
-	o.record.at.rev = o.lease.at.rev + 1
+	o.version.at.rev = o.lease.at.rev + 1
 	if err := o.fencedWrite(); err != nil {
 		o.lease.abandon()
 		return err
@@ -174,14 +162,15 @@ func (o *owner) handOn() error {
 	return nil
 }
 
-// fencedWrite is the only way in which a record is written. The write has
-// happened only if the term turns out not to have ended before it.
+// fencedWrite is the only way in which a record is written. It writes first and
+// checks afterwards that the term has not ended. If it has, the write went to a
+// key that nobody reads any more, and counts as rejected.
 func (o *owner) fencedWrite() error {
 	ctx, at := context.Background(), o.lease.at.inTerm(o.lease.at.term)
 	if !o.lease.valid() {
-		return errFenced
+		return record.ErrFenced
 	}
-	if err := o.store.write(ctx, &o.record); err != nil {
+	if err := o.store.write(ctx, &o.version); err != nil {
 		return err
 	}
 	now, err := o.store.locate(ctx, at)
@@ -189,42 +178,40 @@ func (o *owner) fencedWrite() error {
 	case err != nil:
 		return err
 	case now.gen != at.gen:
-		return errors.Join(errEnded, o.store.discard(ctx, at))
+		return errors.Join(record.ErrEnded, o.store.discard(ctx, at))
 	case now != at:
-		return errFenced
+		return record.ErrFenced
 	}
 	return nil
 }
 
-// commit is release for a result that cannot be had again, such as a rotated
-// token. If the write fails, it keeps the result, and local callers queued,
-// until merge has been saved by a new owner or refuses, or a disconnect has
-// come between.
-func (o *owner) commit(merge edit) error {
+// Commit keeps this process's other callers queued until it returns, so that
+// none of them spends the old token meanwhile.
+func (o *owner) Commit(merge record.Edit) error {
 	defer o.leave()
 	s, gen := o.store, o.lease.at.gen
-	if err := merge(&o.record); err != nil {
+	if err := merge(&o.version.Record); err != nil {
 		return errors.Join(err, o.handOn())
 	}
 	err := o.handOn()
-	for lastHope := time.Now().Add(orphanPatience); err != nil && !errors.Is(err, errEnded); {
+	for lastHope := time.Now().Add(orphanPatience); err != nil && !errors.Is(err, record.ErrEnded); {
 		if !s.orphaned() {
 			lastHope = time.Now().Add(orphanPatience)
 		} else if time.Now().After(lastHope) {
 			return err
 		}
 		var refusal error
-		next, _, failure := s.acquire(context.Background(), o.lease.at, func(r *record) error {
-			if refusal = errEnded; r.at.gen == gen {
-				refusal = merge(r)
+		next, failure := s.acquire(context.Background(), o.lease.at, func(r *record.Record) error {
+			if refusal = record.ErrEnded; r.Generation == gen {
+				refusal = unlessNewer(merge)(r)
 			}
 			return refusal
 		}, &o.lease.at)
 		switch err = failure; {
 		case err == nil:
-			o.lease, o.record = next.lease, next.record
+			o.lease, o.version = next.lease, next.version
 			err = o.handOn()
-		case errors.Is(refusal, errEnded):
+		case errors.Is(refusal, record.ErrEnded):
 			_ = s.discard(context.Background(), o.lease.at) // or pruning does
 			return refusal
 		case refusal != nil:
@@ -234,4 +221,64 @@ func (o *owner) commit(merge edit) error {
 		}
 	}
 	return err
+}
+
+// End writes the generation's tombstone, rings the bell, and deletes the record,
+// in that order. A record in an ended generation thus shows that an End has
+// failed halfway, and the next one finishes it.
+func (s *store) End(ctx context.Context, id record.ID) (none record.Record, err error) {
+	found, err := s.find(ctx, position{id: id})
+	if err != nil {
+		return none, err
+	}
+	ctx = context.WithoutCancel(ctx)
+	if found.box != nil {
+		if err := s.put(ctx, found.at.genEndKey(), tombstone); err != nil {
+			return none, err
+		}
+		found.at.gen++
+	}
+	if found.at.gen == 0 {
+		return none, nil
+	}
+	ended := found.at.inGen(found.at.gen - 1)
+	left, err := s.lastIn(ctx, ended) // an owner may have saved newer tokens since find
+	if err == nil && left.box == nil && found.box == nil {
+		if err = s.confirmAbsences(ctx); err == nil {
+			left, err = s.lastIn(ctx, ended) // as in find, an absence has to be seen twice
+		}
+		if left.box == nil {
+			return none, err
+		}
+	}
+	term := left.at.term
+	if err == nil {
+		err = s.ring(ctx, id.Holder)
+	}
+	if left.box == nil {
+		left = found // an owner whose write was rejected has deleted it already
+	}
+	last, _ := left.open(s.Keys())
+	for t := uint64(0); t <= term && err == nil; t++ {
+		err = s.remove(ctx, ended.inTerm(t).recordKey())
+	}
+	return last.Record, err
+}
+
+// lastIn loads the record of a generation's last term.
+func (s *store) lastIn(ctx context.Context, gen position) (sealedRecord, error) {
+	term, err := s.firstAbsent(ctx, 0, func(n uint64) string { return gen.inTerm(n).termEndKey() })
+	if err != nil {
+		return sealedRecord{}, err
+	}
+	return s.inherit(ctx, gen.inTerm(term))
+}
+
+// discard removes a record of an ended generation. It rings first, since that
+// record may be the only sign of a disconnect that failed halfway.
+func (s *store) discard(ctx context.Context, at position) error {
+	if err := s.ring(ctx, at.id.Holder); err != nil {
+		return err
+	}
+	return s.remove(ctx, at.recordKey())
 }

@@ -8,14 +8,16 @@ import (
 	"net/http/httptest"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/caddyconfig"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/filestorage"
 
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/seal"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/testbed/assert"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/upstream"
 )
 
 // cannedServer answers every request with the same JSON.
@@ -47,20 +49,19 @@ func BenchmarkForward(b *testing.B) {
 		b.Run(c.name, func(b *testing.B) {
 			server := &Server{Name: "demo", URL: "http://127.0.0.1:1/mcp", DenyTools: c.denied}
 			h := &Handler{PublicURL: "http://localhost", EncryptionKeys: []string{seal.NewKey()}, Actor: "{person}", Servers: []*Server{server}}
-			noError(b, h.Provision(must(caddy.ProvisionContext(&caddy.Config{
+			assert.NoError(b, h.Provision(assert.Must(caddy.ProvisionContext(&caddy.Config{
 				Logging:    &caddy.Logging{Logs: map[string]*caddy.CustomLog{"default": {BaseLog: caddy.BaseLog{Level: "ERROR"}}}},
 				StorageRaw: caddyconfig.JSONModuleObject(filestorage.FileStorage{Root: b.TempDir()}, "module", "file_system", nil),
 			}))))
-			defer func() { noError(b, h.Cleanup()) }()
-			server.transport = cannedServer(strings.Repeat(" ", 1<<10))
+			defer func() { assert.NoError(b, h.Cleanup()) }()
+			h.catalog.Servers[0].Transport = cannedServer(strings.Repeat(" ", 1<<10))
+			h.store.storage = newCountingStorage() // which is quicker to fill
 			people := make([]any, c.people)
 			for i := range people {
 				people[i] = fmt.Sprint("person", i)
-				id := h.connection(identity{Actor: people[i].(string)}, target{server: server}).id
-				remember(h.store.credentials, id, &credential{
-					header: []string{"Bearer token"}, expires: time.Now().Add(time.Hour),
-					mark: must(h.store.markFor(b.Context(), id.owner)), sealedBy: h.store.keys.First(), secretMark: server.secretMark,
-				})
+				conn := h.sessions.Connection(record.Identity{Actor: people[i].(string)}, upstream.Target{Server: h.catalog.Servers[0]})
+				assert.NoError(b, connectDirectly(h.store, conn, "token"))
+				assert.Must(conn.Credential(b.Context()))
 			}
 			body := `{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"echo","arguments":{"text":"` + strings.Repeat("x", c.size) + `"}}}`
 			request := httptest.NewRequest(http.MethodPost, "http://localhost/mcp/demo", strings.NewReader(body))

@@ -11,6 +11,8 @@ import (
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/mcpwire"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/oauth"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/relay"
 )
 
 // maxToolList bounds what tool rules must hold to check. Other replies have no limit.
@@ -25,13 +27,13 @@ var (
 
 // inspectsReply reports whether the reply may need an edit, and so must come
 // uncompressed. A GET stream may name an endpoint, or resume a tool list.
-func (x *exchange) inspectsReply() bool {
-	return x.r.Method == http.MethodGet || x.server.tools != nil && x.parsed().ListsTools()
+func (x *mcpCall) inspectsReply() bool {
+	return x.r.Method == http.MethodGet || x.conn.Server.Tools != nil && x.parsed().ListsTools()
 }
 
-// relay passes the server's reply to the caller. It returns an error only
+// relayReply passes the server's reply to the caller. It returns an error only
 // while nothing has been written.
-func (x *exchange) relay(resp *http.Response) error {
+func (x *mcpCall) relayReply(resp *http.Response) error {
 	defer resp.Body.Close()
 	contentType := first(resp.Header["Content-Type"])
 	events := len(contentType) >= len(eventStream) && strings.EqualFold(contentType[:len(eventStream)], eventStream)
@@ -44,7 +46,7 @@ func (x *exchange) relay(resp *http.Response) error {
 		}{io.MultiReader(resp.Body, strings.NewReader("\n\n")), resp.Body}
 	}
 	inspect := x.inspectsReply()
-	filter := inspect && x.server.tools != nil
+	filter := inspect && x.conn.Server.Tools != nil
 	if encoding := first(resp.Header["Content-Encoding"]); (filter || inspect && events) && encoding != "" && encoding != "identity" {
 		return x.badReply(errors.New("the reply is compressed although that was not offered"))
 	}
@@ -55,12 +57,12 @@ func (x *exchange) relay(resp *http.Response) error {
 			return x.badReply(err)
 		}
 	}
-	if err := x.sealSessionID(resp.Header); err != nil {
+	if err := x.signSessionID(resp.Header); err != nil {
 		return err
 	}
 	x.releaseBody()
 	x.copyReplyHeader(resp)
-	x.server.requests.count(resp.StatusCode)
+	x.conn.Server.Requests.Count(resp.StatusCode)
 
 	var err error
 	switch {
@@ -76,10 +78,10 @@ func (x *exchange) relay(resp *http.Response) error {
 		if resp.ContentLength < 0 {
 			flush = http.NewResponseController(x.w).Flush
 		}
-		err = pump(x.w, resp.Body, resp.ContentLength, flush)
+		err = relay.Copy(x.w, resp.Body, resp.ContentLength, flush)
 	}
 	if err != nil && x.r.Context().Err() == nil {
-		x.logger.Warn("reply broke off", append(subject(x.who, x.target), zap.String("error", oauth.NetworkCause(err)))...)
+		x.h.log.Warn("reply broke off", x.subject().With(zap.String("error", oauth.NetworkCause(err)))...)
 		panic(http.ErrAbortHandler) // or the caller would take a part for the whole
 	}
 	return nil
@@ -94,13 +96,13 @@ func first(values []string) string {
 	return values[0]
 }
 
-func (x *exchange) badReply(cause error) error {
-	p := refusal(http.StatusBadGateway, "The reply from %s cannot be checked, so it is withheld.", x.server.Name)
-	p.cause = errors.New(oauth.NetworkCause(cause))
+func (x *mcpCall) badReply(cause error) error {
+	p := problem.New(http.StatusBadGateway, "The reply from %s cannot be checked, so it is withheld.", x.conn.Server.Name)
+	p.Cause = errors.New(oauth.NetworkCause(cause))
 	return p
 }
 
-func (x *exchange) filterTools(resp *http.Response) ([]byte, error) {
+func (x *mcpCall) filterTools(resp *http.Response) ([]byte, error) {
 	data, err := io.ReadAll(io.LimitReader(resp.Body, maxToolList+1))
 	switch {
 	case err != nil:
@@ -108,12 +110,12 @@ func (x *exchange) filterTools(resp *http.Response) ([]byte, error) {
 	case len(data) > maxToolList:
 		return nil, errors.New("the tool list is over the limit of 64 MiB")
 	}
-	return x.server.tools.Filter(data)
+	return x.conn.Server.Tools.Filter(data)
 }
 
 // copyReplyHeader lets through what describes the body or belongs to MCP:
 // no cookie, challenge, redirect or policy for the gateway's origin.
-func (x *exchange) copyReplyHeader(resp *http.Response) {
+func (x *mcpCall) copyReplyHeader(resp *http.Response) {
 	h := x.w.Header()
 	for name, values := range resp.Header {
 		switch name {
@@ -135,43 +137,70 @@ func (x *exchange) copyReplyHeader(resp *http.Response) {
 	}
 	if resp.StatusCode/100 == 3 {
 		if location, err := resp.Location(); err == nil {
-			x.logger.Warn("the server redirects, which is never followed; if this is its real URL, configure that",
-				zap.String("server", x.server.Name), zap.String("location", oauth.Redact(location.String())))
+			x.h.log.Warn("the server redirects, which is never followed; if this is its real URL, configure that",
+				zap.String("server", x.conn.Server.Name), zap.String("location", oauth.Redact(location.String())))
 		}
 	}
 }
 
 // relayEvents streams until either side stops or the connection is disconnected.
-func (x *exchange) relayEvents(resp *http.Response, inspect bool) error {
+func (x *mcpCall) relayEvents(resp *http.Response, inspect bool) error {
 	var to io.Writer = x.w
 	if inspect {
 		editor := &mcpwire.EventWriter{To: x.w, Edit: x.editEvent, Limit: 16 << 10}
-		if x.server.tools != nil {
+		if x.conn.Server.Tools != nil {
 			editor.Limit, editor.Strict = maxToolList, true
 		}
 		to = editor
 		delete(x.w.Header(), "Content-Length")
 	}
 	x.w.WriteHeader(resp.StatusCode)
-	s := x.watch(resp.Body)
-	defer x.store.streams.remove(s)
+	stream := &relay.Stream{Body: resp.Body, Terms: &x.terms}
+	x.h.node.streams.Add(stream)
+	defer x.h.node.streams.Remove(stream)
 	flush := http.NewResponseController(x.w).Flush
 	err := flush()
 	if err == nil {
-		err = pump(to, resp.Body, -1, flush)
+		err = relay.Copy(to, resp.Body, -1, flush)
 	}
-	if s.closed.Load() {
+	if stream.WasCut() {
 		return nil
 	}
 	return err
 }
 
-func (x *exchange) editEvent(name string, data []byte) ([]byte, error) {
+func (x *mcpCall) editEvent(name string, data []byte) ([]byte, error) {
 	switch {
 	case name == "endpoint":
-		return x.sealEndpoint(string(data))
-	case x.server.tools != nil:
-		return x.server.tools.Filter(data)
+		return x.sealMessageURL(string(data))
+	case x.conn.Server.Tools != nil:
+		return x.conn.Server.Tools.Filter(data)
 	}
 	return data, nil
+}
+
+// signSessionID binds a session ID to the caller, where the server cannot tell callers apart.
+func (x *mcpCall) signSessionID(reply http.Header) error {
+	if !x.conn.Server.Shared() || reply[sessionHeader] == nil {
+		return nil
+	}
+	key, err := x.signingKey()
+	if err == nil {
+		reply[sessionHeader] = []string{key.SignSessionID(x.conn, reply[sessionHeader][0])}
+	}
+	return err
+}
+
+// sealMessageURL turns the URL of an endpoint event into one on the gateway, for this caller only.
+func (x *mcpCall) sealMessageURL(reference string) ([]byte, error) {
+	messageURL, err := x.conn.Server.MessageURL(reference)
+	if err != nil {
+		return nil, err
+	}
+	key, err := x.signingKey()
+	if err != nil {
+		return nil, err
+	}
+	path := strings.TrimPrefix(x.h.catalog.MCPURL(x.conn.Target), x.h.catalog.Origin)
+	return []byte(path + "?" + messageURLParam + "=" + key.SealMessageURL(x.conn, messageURL)), nil
 }

@@ -3,67 +3,64 @@ package mcpoauth
 import (
 	"context"
 	"net/http"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/binding"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/mcpwire"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/oauth"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/person"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/relay"
 )
 
-// prepare checks the request against the server's rules, and readies what to send.
-func (x *exchange) prepare(ctx context.Context, begun time.Time) (err error) {
-	if x.body, err = x.bodies.read(x.r, payer{x.who, x.server}, begun); err != nil {
+const (
+	sessionHeader   = "Mcp-Session-Id"
+	messageURLParam = "endpoint" // of the gateway's own URL in an endpoint event
+)
+
+// prepare checks the request against the server's rules, and fills in x.out.
+func (x *mcpCall) prepare(ctx context.Context) (err error) {
+	server, out := x.conn.Server, &x.out
+	out.begun = time.Now()
+	if out.body, err = x.h.bodies.Read(x.r, relay.Payer{Caller: x.conn.Caller, Server: server.Name}, out.begun); err != nil {
 		if x.r.ProtoMajor == 1 { // or net/http would wait for more of it before answering
 			x.w.Header().Set("Connection", "close")
 		}
 		return err
 	}
-	if err = x.server.admit(x.r, x.pass.evidence()); err != nil { // after the read, so that a refusal has the request's ID
+	var signIn *person.Snapshot
+	if x.token != nil {
+		signIn = x.token.SignIn
+	}
+	if err = x.h.rules[server.Name].Admit(x.r, signIn); err != nil { // after the read, so that a refusal has the request's ID
 		return err
 	}
 	var action string
-	x.body.data, action = mcpwire.TakeAnswer(x.body.data)
-	if rules := x.server.tools; rules != nil && (len(x.body.data) > 0 || x.r.Method == http.MethodPost) {
-		envelope, refused := rules.Judge(x.r.Header, x.body.data)
+	out.body.Data, action = mcpwire.TakeAnswer(out.body.Data)
+	if server.Tools != nil && (len(out.body.Data) > 0 || x.r.Method == http.MethodPost) {
+		envelope, refused := server.Tools.Judge(x.r.Header, out.body.Data)
 		if x.envelope = &envelope; refused != nil {
 			return refused
 		}
 	}
-	x.header, x.to = x.upstreamHeader(), x.server.endpoint
-	if err = x.openHandles(ctx); err != nil {
+	out.method, out.url, out.header = x.r.Method, server.Endpoint, x.upstreamHeader()
+	if err = x.unbind(); err != nil {
 		return err
 	}
 	if x.answered = action != ""; action == "accept" {
-		x.awaitLogin(ctx)
+		x.conn.AwaitLogin(ctx)
 	}
 	return nil
-}
-
-// loginPatience is how long a call waits for the login that its caller agreed
-// to. Clients time out at a minute.
-const loginPatience = 45 * time.Second
-
-func (x *exchange) awaitLogin(ctx context.Context) {
-	ctx, cancel := context.WithTimeout(ctx, loginPatience)
-	defer cancel()
-	for {
-		r, err := x.store.read(ctx, x.id)
-		if err != nil || !x.server.wantsLogin(&r.Session) {
-			x.store.credentials.Remove(x.id) // the bell may not have rung yet
-			return
-		}
-		if !sleep(ctx, pollInterval) {
-			return
-		}
-	}
 }
 
 var userAgent = []string{oauth.UserAgent}
 
 // upstreamHeader copies the few headers that may leave. No credential or identity is among them.
-func (x *exchange) upstreamHeader() http.Header {
+func (x *mcpCall) upstreamHeader() http.Header {
 	h := make(http.Header, 8)
 	for name, values := range x.r.Header {
 		switch name {
@@ -74,8 +71,7 @@ func (x *exchange) upstreamHeader() http.Header {
 				h[name] = values
 			}
 		default:
-			withheld := x.inbound.withheld
-			if strings.HasPrefix(name, "Mcp-") && (withheld == "" || !strings.Contains(withheld, "header."+strings.ToLower(name)+"}")) {
+			if strings.HasPrefix(name, "Mcp-") && !slices.Contains(x.h.identityHeaders, name) {
 				h[name] = values
 			}
 		}
@@ -84,27 +80,63 @@ func (x *exchange) upstreamHeader() http.Header {
 	return h
 }
 
+// unbind puts the server's own session ID and message URL in place of those that
+// the gateway has bound to a caller, if this is that caller.
+func (x *mcpCall) unbind() error {
+	var sealedURL string
+	if x.r.URL.RawQuery != "" && x.r.Method == http.MethodPost {
+		sealedURL = x.r.URL.Query().Get(messageURLParam)
+	}
+	ids := x.out.header[sessionHeader]
+	signed := ids != nil && x.conn.Server.Shared()
+	if sealedURL == "" && !signed {
+		return nil
+	}
+	key, err := x.signingKey()
+	if err != nil {
+		return err
+	}
+	theirs := true
+	if signed {
+		id, ok := key.VerifySessionID(x.conn, ids[0])
+		theirs, x.out.header[sessionHeader] = ok && len(ids) == 1, []string{id}
+	}
+	if sealedURL != "" && theirs {
+		x.out.url, theirs = key.OpenMessageURL(x.conn, sealedURL)
+	}
+	if !theirs {
+		p := problem.Forbidden("That MCP session is unknown or someone else's. Start a new one.")
+		p.Status = http.StatusNotFound // on which a client initializes again
+		return p
+	}
+	return nil
+}
+
+func (x *mcpCall) signingKey() (*binding.Key, error) {
+	return x.h.node.signingKey.Key(x.r.Context(), x.h.store, x.h.catalog.PublicURL)
+}
+
 // parsed returns the request's JSON-RPC envelope, which is empty if it has none.
-func (x *exchange) parsed() mcpwire.Body {
-	if x.envelope == nil && x.body.data == nil {
+func (x *mcpCall) parsed() mcpwire.Body {
+	if x.envelope == nil && x.out.body.Data == nil {
 		return mcpwire.Body{}
 	}
 	if x.envelope == nil {
-		envelope, _ := mcpwire.Parse(x.body.data)
+		envelope, _ := mcpwire.Parse(x.out.body.Data)
 		x.envelope = &envelope
 	}
 	return *x.envelope
 }
 
 // message returns the method and name of the request's first message.
-func (x *exchange) message() mcpwire.Message {
+func (x *mcpCall) message() mcpwire.Message {
 	if x.envelope != nil && len(x.envelope.Messages) > 0 {
 		return x.envelope.Messages[0]
 	}
-	return mcpwire.Peek(x.body.data)
+	return mcpwire.Peek(x.out.body.Data)
 }
 
-func (x *exchange) placeholder(key string) (any, bool) {
+func (x *mcpCall) placeholder(key string) (any, bool) {
 	switch key {
 	case placeholderPrefix + "method":
 		return oauth.Printable(x.message().Method), true
@@ -114,17 +146,17 @@ func (x *exchange) placeholder(key string) (any, bool) {
 		}
 		return "", true
 	}
-	return placeholder(key, x.who, x.target)
+	return placeholder(key, x.subject())
 }
 
 // releaseBody lets a large body's memory go, after taking what an access log may ask for.
-func (x *exchange) releaseBody() {
-	if x.body.large == nil {
+func (x *mcpCall) releaseBody() {
+	if !x.out.body.Large() {
 		return
 	}
 	if server, _ := x.r.Context().Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server); server != nil && server.Logs != nil && x.envelope == nil {
 		x.envelope = &mcpwire.Body{Messages: []mcpwire.Message{x.message()}}
 	}
-	x.body.release()
-	x.body = body{}
+	x.out.body.Release()
+	x.out.body = relay.Body{}
 }

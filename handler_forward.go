@@ -7,49 +7,45 @@ import (
 	"net/url"
 	"time"
 
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/access"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/mcpwire"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/oauth"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/relay"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/session"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/signin"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/telemetry"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/upstream"
 )
 
 var mcpMethods = []string{http.MethodGet, http.MethodPost, http.MethodDelete}
 
-// exchange is one MCP request on its way through the gateway.
-type exchange struct {
-	connection
-	w    http.ResponseWriter
-	r    *http.Request
-	pass *pass // the gateway token that the caller came with, if any
+// mcpCall is one MCP request on its way through the gateway.
+type mcpCall struct {
+	h *Handler
+	w http.ResponseWriter
+	r *http.Request
 
-	body     body
-	envelope *mcpwire.Body // of body, once something has needed it
-	answered bool          // the caller has already been asked to open the link
-	to       *url.URL
-	header   http.Header
-	cred     *credential
-	caller   *lifeline
+	conn  session.Connection // only its target, until the caller is known
+	token *signin.Token      // the gateway token that the caller came with, if any
+
+	out      outbound
+	envelope *mcpwire.Body // of the body, once something has needed it
+	answered bool          // the caller has already been asked to open the connect link
+	terms    streamTerms   // in case the reply is a stream
 }
 
 // serveMCP forwards a request to the server, with the caller's token.
-func (h *Handler) serveMCP(w http.ResponseWriter, r *http.Request, t target) error {
-	x := &exchange{connection: connection{Handler: h, target: t}, w: w, r: r}
-	publish(r, x.placeholder)
+func (h *Handler) serveMCP(w http.ResponseWriter, r *http.Request, t upstream.Target) error {
+	x := &mcpCall{h: h, w: w, r: r, conn: session.Connection{Target: t}}
+	access.Replacer(r).Map(x.placeholder) // these cost nothing until they are read
 	defer x.releaseBody()
-	var done bool
-	err := h.checkHost(r)
+	handled, err := x.admit()
+	if handled {
+		return err
+	}
 	if err == nil {
-		done, err = h.checkMCPOrigin(w, r)
-	}
-	if err == nil && !done {
-		err = checkMethod(w, r, mcpMethods)
-	}
-	if err == nil && !done {
-		if done, err = x.identifyCaller(); done {
-			return err
-		}
-	}
-	if err == nil && !done {
-		x.connection = h.connection(x.who, t)
-		err = x.forward()
+		err = x.serve(r.Context())
 	}
 	if err != nil {
 		x.refuse(err)
@@ -57,59 +53,109 @@ func (h *Handler) serveMCP(w http.ResponseWriter, r *http.Request, t target) err
 	return nil
 }
 
-// forward attaches the token and sends the request. If the server rejects the
-// token, it refreshes once and replays once, after first trying any token that
-// another node has stored meanwhile.
-func (x *exchange) forward() error {
-	ctx, begun := x.r.Context(), time.Now()
-	if err := x.prepare(ctx, begun); err != nil {
-		return err
+// admit checks where the request comes from, and from whom. If handled, it was
+// a preflight, or the handlers in authenticate have dealt with it.
+func (x *mcpCall) admit() (handled bool, err error) {
+	if err := x.h.origins.CheckHost(x.r); err != nil {
+		return false, err
 	}
-	var err error
-	if x.cred, err = x.token(ctx); err != nil {
-		return err
+	if answered, err := x.h.origins.CheckMCP(x.w, x.r); answered || err != nil {
+		return answered, err
 	}
-	if x.caller, err = x.callerLifeline(ctx); err != nil {
-		return err
+	if err := problem.CheckMethod(x.w, x.r, mcpMethods...); err != nil {
+		return false, err
 	}
-	for attempt := 1; ; attempt++ {
-		resp, err := x.send(ctx)
-		if err != nil {
-			return err
-		}
-		challenge, challenged := x.challengeIn(ctx, resp)
-		if !challenged {
-			return x.relay(resp)
-		}
-		resp.Body.Close()
-		switch {
-		case x.cred.header == nil:
-			return x.askToConnect(ctx, challenge)
-		case resp.StatusCode == http.StatusForbidden && challenge.Error == "insufficient_scope":
-			return x.stepUp(ctx, challenge.Scopes)
-		}
-		rejected := x.cred
-		if err = x.rejectsNewTokens(); attempt == 1 || attempt == 2 && x.predates(ctx, begun) {
-			x.cred, err = x.renew(ctx, rejected, true)
-		}
-		if err != nil {
-			if explain(err).remedy == newLogin {
-				x.noteRejection(ctx, rejected, challenge)
-			}
-			return err
-		}
-	}
+	who, handled, err := x.identifyCaller()
+	x.conn = x.h.sessions.Connection(who, x.conn.Target)
+	return handled, err
 }
 
-// predates reports whether the stored token is older than the request. Then
-// renew only caught up with another node, and the one refresh is still to come.
-func (x *exchange) predates(ctx context.Context, begun time.Time) bool {
-	r, err := x.store.read(ctx, x.id)
-	return err == nil && r.Session.Grant != nil && r.Session.Grant.Received.Before(begun)
+func (x *mcpCall) serve(ctx context.Context) error {
+	if err := x.prepare(ctx); err != nil {
+		return err
+	}
+	if err := x.setTerms(ctx); err != nil {
+		return err
+	}
+	resp, cred, err := forward(ctx, x.conn, &x.out) //nolint:bodyclose // relayReply does
+	if err != nil {
+		return err
+	}
+	x.terms.session = x.conn.Watch(cred)
+	return x.relayReply(resp)
+}
+
+func (x *mcpCall) subject() telemetry.Subject { return x.conn.Subject(x.conn.Caller) }
+
+// outbound is a request to a server, complete but for its token.
+type outbound struct {
+	method string
+	url    *url.URL
+	header http.Header
+	body   relay.Body
+	begun  time.Time
+}
+
+// forward sends a request with the connection's token. If the server rejects
+// that, it gets a new one and sends the request again.
+//
+// It returns the server's reply, which is never a challenge, and the credential
+// that was accepted. It writes to no caller.
+func forward(ctx context.Context, c session.Connection, out *outbound) (*http.Response, *session.Credential, error) {
+	cred, err := c.Credential(ctx)
+	for attempt := 1; err == nil; attempt++ {
+		var resp *http.Response
+		if resp, err = out.send(ctx, c.Server, cred); err != nil {
+			break
+		}
+		challenge, challenged := out.challengeIn(ctx, resp, c.Server, cred)
+		if !challenged {
+			return resp, cred, nil
+		}
+		resp.Body.Close()
+		out.header = out.header.Clone() // the transport may still be reading the one that was sent
+		switch {
+		case !cred.HasToken():
+			err = c.AskToConnect(ctx, mcpwire.Peek(out.body.Data).Method, challenge)
+		case resp.StatusCode == http.StatusForbidden && challenge.Error == "insufficient_scope":
+			err = c.StepUp(ctx, challenge.Scopes)
+		case out.mayReplay(attempt, cred):
+			cred, err = c.Replace(ctx, cred, challenge)
+		default:
+			err = c.GiveUp(ctx, cred, challenge)
+		}
+	}
+	return nil, nil, err
+}
+
+// mayReplay is the retry policy: a request gets one try with a token that is
+// newer than itself. That is the second attempt, unless the first replacement
+// was only an older token that another node had stored. Then it is the third.
+func (out *outbound) mayReplay(attempt int, rejected *session.Credential) bool {
+	return attempt == 1 || attempt == 2 && rejected.Predates(out.begun)
+}
+
+func (out *outbound) send(ctx context.Context, server *upstream.Server, cred *session.Credential) (*http.Response, error) {
+	req := http.Request{Method: out.method, URL: out.url, Header: out.header, ContentLength: int64(len(out.body.Data))}
+	cred.Authorize(&req)
+	if req.ContentLength > 0 {
+		req.GetBody = out.body.Open
+		req.Body, _ = req.GetBody()
+	}
+	resp, err := server.Transport.RoundTrip(req.WithContext(ctx))
+	switch {
+	case err == nil:
+		return resp, nil
+	case ctx.Err() != nil:
+		return nil, context.Canceled
+	}
+	p := problem.New(http.StatusBadGateway, "%s cannot be reached. Try again, or ask the operator to look at the gateway's log.", server.Name)
+	p.Cause = errors.New(server.URL + ": " + oauth.NetworkCause(err))
+	return nil, p
 }
 
 // challengeIn reports whether a reply asks for a token, a new one or a wider one.
-func (x *exchange) challengeIn(ctx context.Context, resp *http.Response) (c oauth.Challenge, asks bool) {
+func (out *outbound) challengeIn(ctx context.Context, resp *http.Response, server *upstream.Server, sent *session.Credential) (c oauth.Challenge, asks bool) {
 	status := resp.StatusCode
 	if status < 300 {
 		return c, false
@@ -120,47 +166,15 @@ func (x *exchange) challengeIn(ctx context.Context, resp *http.Response) (c oaut
 		return c, true
 	case status == http.StatusForbidden && (c.Error == "invalid_token" || c.Error == "insufficient_scope" && c.Scopes != nil):
 		return c, true
-	case x.cred.header != nil:
+	case sent.HasToken():
 		return c, false
-	case status == http.StatusForbidden, status < 400, status == http.StatusBadRequest && x.message().Method == "initialize":
-		// Some servers forbid or redirect a caller without a token. A modern one
-		// turns initialize down before it looks for one, and that is the only
-		// refusal that a client shows. So the server is asked whether it has a sign-in.
-		_, err := x.server.discover(ctx, nil, time.Time{})
+	case status == http.StatusForbidden, status < 400, status == http.StatusBadRequest && mcpwire.Peek(out.body.Data).Method == "initialize":
+		// These may mean that a token is missing. Some servers answer such a caller
+		// with a 403 or a redirect. A server of revision 2026-07-28 refuses initialize
+		// before it looks for a token, and a client shows only that refusal. So they
+		// count as a challenge if the server turns out to have a sign-in.
+		_, err := server.Discover(ctx, nil, time.Time{})
 		return c, err == nil
 	}
 	return c, false
-}
-
-func (x *exchange) askToConnect(ctx context.Context, challenge oauth.Challenge) error {
-	// A server that refuses the handshake will refuse the login's probe too.
-	if m := x.message(); m.Method != "" && m.Method != "initialize" && m.Method != "server/discover" {
-		x.noteChallenge(ctx, challenge)
-	}
-	return x.notConnected("")
-}
-
-func (x *exchange) send(ctx context.Context) (*http.Response, error) {
-	header := x.header
-	if header["Authorization"] != nil { // a replay: the transport may still be reading the first
-		header = header.Clone()
-	}
-	if x.cred.header != nil {
-		header["Authorization"] = x.cred.header
-	}
-	req := http.Request{Method: x.r.Method, URL: x.to, Header: header, ContentLength: int64(len(x.body.data))}
-	if req.ContentLength > 0 {
-		req.GetBody = x.body.open
-		req.Body, _ = req.GetBody()
-	}
-	resp, err := x.server.transport.RoundTrip(req.WithContext(ctx))
-	switch {
-	case err == nil:
-		return resp, nil
-	case ctx.Err() != nil:
-		return nil, context.Canceled
-	}
-	p := refusal(http.StatusBadGateway, "%s cannot be reached. Try again, or ask the operator to look at the gateway's log.", x.server.Name)
-	p.cause = errors.New(x.server.URL + ": " + oauth.NetworkCause(err))
-	return nil, p
 }

@@ -4,43 +4,50 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"net/http"
 	"regexp"
 	"strings"
+	"time"
 	"unicode/utf8"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/access"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/signin"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/telemetry"
 )
 
-// identity is who is calling. Its parts are compared byte for byte.
-type identity struct {
-	Tenant string `json:"tenant,omitempty"`
-	Actor  string `json:"actor,omitempty"`
-}
-
 const maxIdentity = 1024
-
-func (who identity) owner() ownerID { return hashOf("person", who.Tenant, who.Actor) }
 
 var (
 	fixedTemplate = regexp.MustCompile(`^([^{]|\{(env|file|system)\.)*$`)
 	lostItsBraces = regexp.MustCompile(`(?i)^(http|header|vars|cookie|query|tls|labels)\.|^(x|remote)-|^\$`)
+	readsHeader   = regexp.MustCompile(`header\.([^{}]+)\}`)
 )
 
 // provisionIdentity refuses the slips that would give everybody one session.
-func (h *Handler) provisionIdentity() error {
+func (h *Handler) provisionIdentity(ctx caddy.Context) error {
 	h.Actor = cmp.Or(h.Actor, "{http.auth.user.id}")
 	for setting, template := range map[string]string{"actor": h.Actor, "tenant": h.Tenant} {
 		if lostItsBraces.MatchString(template) {
 			return fmt.Errorf("%s %s is a fixed word, the same for every caller; write a placeholder in braces, such as {http.request.header.X-User}", setting, template)
+		}
+		for _, match := range readsHeader.FindAllStringSubmatch(strings.ToLower(template), -1) {
+			h.identityHeaders = append(h.identityHeaders, http.CanonicalHeaderKey(match[1]))
 		}
 	}
 	if fixedTemplate.MatchString(h.Actor) {
 		if len(h.Authenticate) > 0 {
 			return errors.New("actor is fixed, so all who sign in would be one person; use a placeholder, and `shared` for a common account")
 		}
-		h.logger.Warn("actor is fixed, so every caller is the same person and uses the same tokens")
+		h.log.Warn("actor is fixed, so every caller is the same person and uses the same tokens")
+	}
+	if err := h.Authenticate.Provision(ctx); err != nil {
+		return fmt.Errorf("authenticate: %w", err)
 	}
 	return nil
 }
@@ -58,8 +65,8 @@ func (h *Handler) authenticate(w http.ResponseWriter, r *http.Request) (passed b
 	return passed && err == nil, err
 }
 
-// identify resolves the actor and the tenant.
-func (h *Handler) identify(r *http.Request) (who identity, err error) {
+// identify resolves the actor and the tenant of a request that has passed authenticate.
+func (h *Handler) identify(r *http.Request) (who record.Identity, err error) {
 	if who.Actor, err = resolve(r, "actor", h.Actor); err == nil && h.Tenant != "" {
 		who.Tenant, err = resolve(r, "tenant", h.Tenant)
 	}
@@ -68,61 +75,99 @@ func (h *Handler) identify(r *http.Request) (who identity, err error) {
 
 // resolve refuses an unknown placeholder: left literal, it would be everybody's name.
 func resolve(r *http.Request, setting, template string) (string, error) {
-	value, err := replacer(r).ReplaceOrErr(template, true, true)
+	value, err := access.Replacer(r).ReplaceOrErr(template, true, true)
 	switch {
 	case err != nil || strings.TrimSpace(value) == "":
-		return "", forbidden("The gateway cannot tell who you are: its %s, %s, is empty for this request. Sign in, or ask the operator to check `%[1]s` and `authenticate`.", setting, template)
+		return "", problem.Forbidden("The gateway cannot tell who you are: its %s, %s, is empty for this request. Sign in, or ask the operator to check `%[1]s` and `authenticate`.", setting, template)
 	case len(value) > maxIdentity || !utf8.ValidString(value):
-		return "", forbidden("The %s must be UTF-8 text of at most %d bytes.", setting, maxIdentity)
+		return "", problem.Forbidden("The %s must be UTF-8 text of at most %d bytes.", setting, maxIdentity)
 	}
 	return value, nil
 }
 
-func replacer(r *http.Request) *caddy.Replacer {
-	return r.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer)
-}
-
-// target is a server, and which of a person's accounts there.
-type target struct {
-	server  *Server
-	account string
-}
-
-var plainName = regexp.MustCompile(`^[a-z0-9][a-z0-9._-]{0,63}$`)
-
-// target reads <server> or <server>@<account>, in any letter case.
-func (h *Handler) target(name string) (target, bool) {
-	server, account, named := strings.Cut(strings.ToLower(name), "@")
-	t := target{h.servers[server], account}
-	return t, t.server != nil && (!named || plainName.MatchString(account) && t.server.personal())
-}
-
-func (t target) name() string {
-	switch {
-	case t.server == nil:
-		return ""
-	case t.account == "":
-		return t.server.Name
+// identifyCaller finds out who is behind an MCP request. If handled, the
+// handlers in authenticate have answered it, or err is theirs.
+func (x *mcpCall) identifyCaller() (who record.Identity, handled bool, err error) {
+	if x.h.signIn == nil {
+		if passed, err := x.h.authenticate(x.w, x.r); !passed {
+			return who, true, err
+		}
+		who, err = x.h.identify(x.r)
+		return who, false, err
 	}
-	return t.server.Name + "@" + t.account
+	scheme, text, _ := strings.Cut(first(x.r.Header["Authorization"]), " ")
+	if text = strings.TrimSpace(text); strings.HasPrefix(text, signin.TokenPrefix) && strings.EqualFold(scheme, "Bearer") {
+		who, err = x.identifyByToken(text)
+		return who, false, err
+	}
+	return x.identifyOrChallenge()
 }
+
+func (x *mcpCall) identifyByToken(text string) (who record.Identity, err error) {
+	if x.token, err = x.h.signIn.Verify(x.r.Context(), text, x.conn.Target); err != nil {
+		return who, err
+	}
+	if x.token == nil {
+		x.h.signIn.Challenge(x.w, x.r, signin.InvalidToken)
+		return who, problem.New(http.StatusUnauthorized, "The gateway token has expired, was revoked, or is for another server.")
+	}
+	return x.token.Identity, nil
+}
+
+// identifyOrChallenge tries authenticate on a caller who has no gateway token.
+// A refusal from there is meant for browsers, so the gateway's challenge replaces it.
+func (x *mcpCall) identifyOrChallenge() (who record.Identity, handled bool, err error) {
+	muted := &mutedWriter{}
+	passed, err := x.h.authenticate(muted, x.r)
+	e, _ := errors.AsType[caddyhttp.HandlerError](err)
+	switch status := max(muted.status, e.StatusCode); {
+	case passed:
+		maps.Copy(x.w.Header(), muted.header)
+		if who, err = x.h.identify(x.r); err == nil {
+			return who, false, nil
+		}
+	case err != nil && e.StatusCode/100 != 4:
+		return who, true, err
+	case status >= 500 || status == http.StatusTooManyRequests:
+		return who, false, problem.Unavailable(time.Second, "The gateway's sign-in is unavailable (status %d). Try again shortly.", status)
+	}
+	x.h.signIn.Challenge(x.w, x.r, "")
+	for _, other := range muted.header.Values("WWW-Authenticate") {
+		x.w.Header().Add("WWW-Authenticate", other)
+	}
+	return who, false, problem.New(http.StatusUnauthorized, "Sign in to the gateway. An MCP client that supports OAuth does so by itself.")
+}
+
+// mutedWriter keeps a handler's status and headers, and drops its body.
+type mutedWriter struct {
+	header http.Header
+	status int
+}
+
+func (w *mutedWriter) Header() http.Header {
+	if w.header == nil {
+		w.header = http.Header{}
+	}
+	return w.header
+}
+
+func (w *mutedWriter) WriteHeader(status int)      { w.status = status }
+func (w *mutedWriter) Write(p []byte) (int, error) { return len(p), nil }
+func (w *mutedWriter) Flush()                      {}
 
 const placeholderPrefix = "http.mcp_oauth."
 
-// publish adds placeholders that cost nothing until they are read.
-func publish(r *http.Request, lookUp caddy.ReplacerFunc) { replacer(r).Map(lookUp) }
-
-func placeholder(key string, who identity, t target) (any, bool) {
+// placeholder returns those placeholders that every route sets.
+func placeholder(key string, about telemetry.Subject) (any, bool) {
 	switch key {
 	case placeholderPrefix + "actor":
-		return who.Actor, true
+		return about.Actor, true
 	case placeholderPrefix + "tenant":
-		return who.Tenant, true
+		return about.Tenant, true
 	case placeholderPrefix + "server":
-		server, _, _ := strings.Cut(t.name(), "@")
-		return server, true
+		return about.Server, true
 	case placeholderPrefix + "account":
-		return t.account, true
+		return about.Account, true
 	}
 	return nil, false
 }

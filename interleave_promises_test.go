@@ -2,10 +2,10 @@ package mcpoauth
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"net/http"
-	"net/http/httptest"
 	"net/url"
 	"reflect"
 	"slices"
@@ -13,7 +13,13 @@ import (
 	"strings"
 	"time"
 
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/seal"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/session"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/task"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/testbed/assert"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/upstream"
 )
 
 // This file has what the simulated nodes do, and what is checked of it. The
@@ -44,27 +50,27 @@ func (s *simulation) suffered(faults ...simFault) bool {
 	return slices.ContainsFunc(s.faults, func(f simFault) bool { return slices.Contains(faults, f) })
 }
 
-var simAlice = identity{Actor: "alice"}
+var simAlice = record.Identity{Actor: "alice"}
 
-func (n *simNode) connection() (c connection) {
-	n.sim.note(func() { c = n.handler.connection(simAlice, target{server: n.handler.Servers[0]}) })
+func (n *simNode) connection() (c session.Connection) {
+	n.sim.note(func() { c = n.sessions.Connection(simAlice, upstream.Target{Server: n.sessions.Catalog.Servers[0]}) })
 	return c
 }
 
-func (n *simNode) visit(c *connection, query string) *visit {
-	r := &http.Request{Method: http.MethodGet, Header: http.Header{}}
-	return &visit{Handler: c.Handler, w: httptest.NewRecorder(), r: r.WithContext(n.ctx), query: query, who: simAlice}
+func (n *simNode) currentStore() (s *store) {
+	n.sim.note(func() { s = n.store })
+	return s
 }
 
 // insist tries again after a 503, as a client would, and returns the last
 // status. Any but 200 and the given refusals breaks a promise.
-func (n *simNode) insist(try func(*connection) error, refusals ...int) int {
+func (n *simNode) insist(try func(session.Connection) error, refusals ...int) int {
 	s := n.sim
 	for {
 		c, status := n.connection(), http.StatusOK
-		err := try(&c)
+		err := try(c)
 		if err != nil {
-			status = explain(err).status
+			status = problem.Explain(err).Status
 		}
 		s.note(func() {
 			delays := len(s.faults)
@@ -77,11 +83,11 @@ func (n *simNode) insist(try func(*connection) error, refusals ...int) int {
 			switch hit := n.faulted || s.suffered(faultOutage); {
 			case err == nil, slices.Contains(refusals, status), n.ctx.Err() != nil:
 			case status == http.StatusGone && s.disconnecting:
-			case errors.Is(err, errBusy):
+			case errors.Is(err, record.ErrBusy):
 				if !hit && delays < 2 {
 					s.broke(6, "%s waited for much longer than a lease", n)
 				}
-			case errors.Is(err, errFenced):
+			case errors.Is(err, record.ErrFenced):
 				if len(s.faults) == 0 && !s.deadOwner {
 					s.broke(1, "%s lost its lease for no reason", n)
 				}
@@ -89,38 +95,49 @@ func (n *simNode) insist(try func(*connection) error, refusals ...int) int {
 				s.broke(7, "%s answered %d: %v", n, status, err)
 			}
 		})
-		if status != http.StatusServiceUnavailable || !sleep(n.ctx, time.Second) {
+		if status != http.StatusServiceUnavailable || !task.Sleep(n.ctx, time.Second) {
 			return status
 		}
 	}
 }
 
-// request asks for the token to forward with, which may take a refresh.
-func (n *simNode) request() { n.forward(false) }
+// request is a call to the server, which may take a refresh.
+func (n *simNode) request() { n.call(false) }
 
-// rejected is a request whose token the server then rejects.
-func (n *simNode) rejected() { n.forward(true) }
+// rejected is a request to a server that has stopped taking the stored token, and all before it.
+func (n *simNode) rejected() { n.call(true) }
 
-func (n *simNode) forward(rejected bool) {
+// outdated is rejected at a node that cached its token a while ago.
+func (n *simNode) outdated() {
+	n.request()
+	time.Sleep(record.Freshness / 2)
+	n.rejected()
+}
+
+// call returns the terms that a stream would have, and the grant whose token was taken, if one was.
+func (n *simNode) call(rejected bool) (terms *streamTerms, grant int) {
 	s := n.sim
-	n.insist(func(c *connection) error {
-		var oldest int
-		s.note(func() { oldest = s.oldestGrant })
-		cred, err := c.token(n.ctx)
-		if err == nil && cred.header != nil && rejected {
-			cred, err = c.renew(n.ctx, cred, true)
+	n.insist(func(c session.Connection) error {
+		visit := &simVisit{node: n}
+		s.note(func() {
+			if visit.oldestGrant = s.oldestGrant; rejected {
+				visit.rejectUpTo = s.current().token()
+			}
+		})
+		out := &outbound{method: http.MethodGet, url: c.Server.Endpoint, header: http.Header{}, begun: time.Now()}
+		resp, cred, err := forward(context.WithValue(n.ctx, simVisitKey{}, visit), c, out)
+		if err == nil {
+			terms, grant = &streamTerms{store: n.currentStore(), session: c.Watch(cred)}, visit.taken.grant
+			return resp.Body.Close()
 		}
 		s.note(func() {
-			if err == nil && cred.header != nil {
-				if grant, _ := simToken(cred.header[0]); grant < oldest {
-					s.broke(5, "a request at %s carried the old token %s", n, cred.header[0])
-				}
-			} else if (err == nil || explain(err).remedy == newLogin) && s.connected && !s.disconnecting && !s.mayReuse {
+			if problem.Explain(err).Remedy == problem.NewLogin && s.connected && !s.disconnecting && !s.mayReuse {
 				s.broke(7, "%s took the person for signed out: %v", n, err)
 			}
 		})
 		return err
 	}, http.StatusForbidden)
+	return terms, grant
 }
 
 // followUp sends the other nodes a request as soon as the old token is said to be out of use.
@@ -128,7 +145,7 @@ func (n *simNode) followUp(oldestGrant int) {
 	s := n.sim
 	s.oldestGrant = max(s.oldestGrant, oldestGrant)
 	for _, other := range s.nodes[:simProbe] {
-		if other != n && other.handler != nil && other.stopped != faultCrash {
+		if other != n && other.store != nil && other.stopped != faultCrash {
 			other.start((*simNode).request)
 		}
 	}
@@ -138,13 +155,12 @@ func (n *simNode) followUp(oldestGrant int) {
 func (n *simNode) connect(startOver bool) (grant int) {
 	s := n.sim
 	s.note(func() { s.startedOver = s.startedOver || startOver })
-	n.insist(func(c *connection) error {
-		v := n.visit(c, "")
-		err := v.startLogin(c, loginOptions{startOver: startOver})
+	n.insist(func(c session.Connection) error {
+		authorizeURL, err := c.BeginLogin(n.ctx, session.LoginOptions{Browser: rand.Text(), StartOver: startOver})
 		if err == nil {
-			state := must(url.Parse(v.w.Header().Get("Location"))).Query().Get("state")
+			state := assert.Must(url.Parse(authorizeURL)).Query().Get("state")
 			s.note(func() {
-				s.checkSaved(n, func(ses *session) bool { return ses.Pending != nil && ses.Pending.State == state })
+				s.checkSaved(n, func(ses *session.Session) bool { return ses.Pending != nil && ses.Pending.State == state })
 				grant, s.grants, s.started = len(s.grants), append(s.grants, simGrant{state: state}), append(s.started, state)
 			})
 		}
@@ -171,16 +187,16 @@ func (n *simNode) complete(grant int) {
 	query := url.Values{"code": {strconv.Itoa(grant)}}
 	s.note(func() { query.Set("state", s.grants[grant].state) })
 	var outwaited bool
-	status := n.insist(func(c *connection) error {
-		err := n.visit(c, query.Encode()).callback(c.server)
-		outwaited = outwaited || errors.Is(err, errBusy)
+	status := n.insist(func(c session.Connection) error {
+		_, err := c.CompleteLogin(n.ctx, query.Get("code"), verifyCallback(c, query, ""))
+		outwaited = outwaited || errors.Is(err, record.ErrBusy)
 		return err
 	}, http.StatusBadRequest, http.StatusConflict)
 	s.note(func() {
 		// An attempt that outlasts its caller's wait goes on, and is the retry's rival.
 		rivals := s.startedOver || s.disconnecting || s.callbacks > 1 || outwaited && s.grants[grant].redeemer == n
 		if status == http.StatusOK {
-			s.checkSaved(n, func(ses *session) bool {
+			s.checkSaved(n, func(ses *session.Session) bool {
 				return ses.Grant != nil && strings.HasPrefix(ses.Grant.Token().RefreshToken, query.Get("code")+".")
 			})
 			s.loggedIn = max(s.loggedIn, grant)
@@ -193,8 +209,9 @@ func (n *simNode) complete(grant int) {
 
 // strayCallback has a wrong state.
 func (n *simNode) strayCallback() {
-	status := n.insist(func(c *connection) error {
-		return n.visit(c, "code=1&state=demo.wrong").callback(c.server)
+	status := n.insist(func(c session.Connection) error {
+		_, err := c.CompleteLogin(n.ctx, "1", verifyCallback(c, url.Values{"code": {"1"}, "state": {"demo.wrong"}}, ""))
+		return err
 	}, http.StatusBadRequest)
 	if status == http.StatusOK {
 		n.sim.note(func() { n.sim.broke(3, "%s took a wrong state", n) })
@@ -206,12 +223,12 @@ func (n *simNode) disconnect() {
 	var grants int
 	s.note(func() { s.disconnecting, grants = true, len(s.grants) })
 	begun := time.Now()
-	status := n.insist(func(c *connection) error {
-		_, err := c.disconnect(n.ctx, "alice")
+	status := n.insist(func(c session.Connection) error {
+		_, err := c.Disconnect(n.ctx, "alice")
 		return err
 	})
 	s.note(func() {
-		if took := time.Since(begun); took > freshness && !n.faulted && !s.suffered(faultOutage) {
+		if took := time.Since(begun); took > record.Freshness && !n.faulted && !s.suffered(faultOutage) {
 			s.broke(5, "the disconnect at %s took %s", n, took)
 		}
 		if status == http.StatusOK {
@@ -226,16 +243,16 @@ func (n *simNode) disconnect() {
 
 // edit stands for all other changes to a record. It adds the node's name to a list.
 func (n *simNode) edit() {
-	status := n.insist(func(c *connection) error {
-		_, err := c.store.change(n.ctx, c.id, c.editing(func(ses *session) error {
+	status := n.insist(func(c session.Connection) error {
+		_, err := session.Part.Change(n.ctx, n.currentStore(), c.ID, func(ses *session.Session) error {
 			ses.Wanted = append(ses.Wanted, n.String())
 			return nil
-		}))
+		})
 		return err
 	})
 	if status == http.StatusOK {
 		n.sim.note(func() {
-			n.sim.checkSaved(n, func(ses *session) bool { return slices.Contains(ses.Wanted, n.String()) })
+			n.sim.checkSaved(n, func(ses *session.Session) bool { return slices.Contains(ses.Wanted, n.String()) })
 			n.sim.edits = append(n.sim.edits, n.String())
 		})
 	}
@@ -244,12 +261,12 @@ func (n *simNode) edit() {
 // read must return a version that was current at some time while it ran.
 func (n *simNode) read() {
 	s := n.sim
-	n.insist(func(c *connection) error {
+	n.insist(func(c session.Connection) error {
 		var from int
 		s.note(func() { from = len(s.history) - 1 })
-		r, err := c.store.read(n.ctx, c.id)
+		ses, err := c.Read(n.ctx)
 		s.note(func() {
-			if err == nil && !slices.ContainsFunc(s.history[from:], func(v sealedRecord) bool { return reflect.DeepEqual(v.opened().Session, r.Session) }) {
+			if err == nil && !slices.ContainsFunc(s.history[from:], func(v sealedRecord) bool { return reflect.DeepEqual(v.session(), ses) }) {
 				s.broke(2, "%s read a version that was never current", n)
 			}
 		})
@@ -260,38 +277,34 @@ func (n *simNode) read() {
 // listen keeps a stream open, until it is closed or has outlasted any disconnect.
 func (n *simNode) listen() {
 	s := n.sim
-	var open *stream
-	var grant int
-	n.insist(func(c *connection) error {
-		cred, err := c.token(n.ctx)
-		if err == nil && cred.header != nil {
-			open = &stream{handler: c.Handler, session: lifeline{position{id: c.id, gen: cred.gen}, cred.mark, true}}
-			grant, _ = simToken(cred.header[0])
-		}
-		return err
-	}, http.StatusForbidden)
+	open, grant := n.call(false)
 	for i := 0; open != nil && i < 3; i++ {
 		var mustClose bool
 		s.note(func() { mustClose = s.disconnected > grant })
-		over, err := open.over(time.Now())
+		over, err := open.Revoked(time.Now())
 		s.note(func() {
 			if err == nil && (over && !s.disconnecting || !over && mustClose) {
 				s.broke(5, "the stream at %s: closed is %t", n, over)
 			}
 		})
-		if over || !sleep(context.Background(), freshness*2/3) {
+		if over || !task.Sleep(context.Background(), record.Freshness*2/3) {
 			return
 		}
 	}
 }
 
-var simKeys = must(seal.Parse([]string{seal.NewKey()}))
+var simKeys = assert.Must(seal.Parse([]string{seal.NewKey()}))
 
-func (v sealedRecord) opened() (r record) {
-	if v.box != nil {
-		must(simKeys.Open(v.under.recordKey(), v.box, &r))
+func (v sealedRecord) session() session.Session {
+	return assert.Must(session.Part.In(assert.Must(v.open(simKeys)).Record))
+}
+
+// token is zero if there is none.
+func (v sealedRecord) token() (t simToken) {
+	if g := v.session().Grant; g != nil {
+		t = parseSimToken(g.Token().RefreshToken)
 	}
-	return r
+	return t
 }
 
 // checkSave sees that a write to the current term replaces only what its writer knew.
@@ -305,9 +318,9 @@ func (s *simulation) checkSave(c *simCall) {
 }
 
 // checkSaved sees that what a node has called a success was in the current record at some time.
-func (s *simulation) checkSaved(n *simNode, shows func(*session) bool) {
+func (s *simulation) checkSaved(n *simNode, shows func(*session.Session) bool) {
 	for _, v := range slices.Backward(s.history) {
-		if r := v.opened(); shows(&r.Session) {
+		if ses := v.session(); shows(&ses) {
 			return
 		}
 	}
@@ -318,18 +331,15 @@ func (s *simulation) checkExchange(g *simGrant) {
 	if g.redeemer != nil {
 		s.broke(3, "a code was exchanged twice")
 	}
-	if l := s.current().opened().Session.Pending; l != nil && l.State == g.state {
+	if l := s.current().session().Pending; l != nil && l.State == g.state {
 		s.broke(3, "a code was exchanged while its login was pending")
 	}
 }
 
 // checkOutcome compares the record that is left with what callers were told.
 func (s *simulation) checkOutcome() {
-	ses := s.current().opened().Session
-	var stored, serial int
-	if ses.Grant != nil {
-		stored, serial = simToken(ses.Grant.Token().RefreshToken)
-	}
+	ses := s.current().session()
+	stored, serial := s.current().token().grant, s.current().token().serial
 	if stored != 0 && stored < s.oldestGrant {
 		s.broke(5, "grant %d is back, though it was disconnected or replaced", stored)
 	}
@@ -346,7 +356,7 @@ func (s *simulation) checkOutcome() {
 	}
 }
 
-func (s *simulation) checkNothingLost(ses *session, stored int) {
+func (s *simulation) checkNothingLost(ses *session.Session, stored int) {
 	for _, name := range s.edits {
 		if !slices.Contains(ses.Wanted, name) {
 			s.broke(2, "the edit by %s is lost", name)
@@ -371,14 +381,14 @@ func (s *simulation) checkNothingLost(ses *session, stored int) {
 }
 
 // simLosses are the faults after which a node cannot finish what it began.
-var simLosses = []simFault{faultCrash, faultFail, faultLanded, faultLate, faultAbsent, faultBlip, faultOutage, faultReload, faultHangUp}
+var simLosses = []simFault{faultCrash, faultFail, faultLanded, faultLate, faultAbsent, faultBlip, faultOutage, faultReload, faultHangUp, faultHang}
 
 // checkLeftovers sees that nothing piles up unless something has failed.
 func (s *simulation) checkLeftovers() {
 	if s.suffered(simLosses...) || s.deadOwner {
 		return
 	}
-	gen := fmt.Sprintf("%s/g%d.", s.id.dir(), s.current().at.gen)
+	gen := fmt.Sprintf("%s/g%d.", recordDir(s.id), s.current().at.gen)
 	for key := range s.values {
 		if strings.HasSuffix(key, ".record") && !strings.HasPrefix(key, gen) {
 			s.broke(5, "%s outlives its disconnect", key)

@@ -1,6 +1,7 @@
 package mcpoauth
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"net/http"
@@ -23,9 +24,34 @@ type simGrant struct {
 	revoked  bool
 }
 
-func simToken(text string) (grant, serial int) {
-	_, _ = fmt.Sscanf(strings.TrimPrefix(text, "Bearer "), "%d.%d", &grant, &serial) // a code has no serial
-	return grant, serial
+type simToken struct{ grant, serial int }
+
+func parseSimToken(text string) (t simToken) {
+	_, _ = fmt.Sscanf(strings.TrimPrefix(text, "Bearer "), "%d.%d", &t.grant, &t.serial) // a code has no serial
+	return t
+}
+
+// simVisit is one request's dealings with the MCP server. It travels in the request's context.
+type simVisit struct {
+	node        *simNode
+	oldestGrant int // when the request began
+	rejectUpTo  simToken
+	taken       simToken
+}
+
+type simVisitKey struct{}
+
+// status is the MCP server's answer to one attempt.
+func (v *simVisit) status(r *http.Request) int {
+	t := parseSimToken(r.Header.Get("Authorization"))
+	if t.grant != 0 && t.grant < v.oldestGrant {
+		v.node.sim.note(func() { v.node.sim.broke(5, "a request at %s carried the old token %v", v.node, t) })
+	}
+	if cmp.Or(t.grant-v.rejectUpTo.grant, t.serial-v.rejectUpTo.serial) <= 0 {
+		return http.StatusUnauthorized
+	}
+	v.taken = t
+	return http.StatusOK
 }
 
 var simDocuments = map[string]string{
@@ -34,12 +60,14 @@ var simDocuments = map[string]string{
 		"token_endpoint":"@/token","code_challenge_methods_supported":["S256"]}`, "@", simOrigin),
 }
 
-// RoundTrip is the provider as one node reaches it. Only token requests are
-// scheduled: discovery changes nothing.
+// RoundTrip is the server and its provider as one node reaches them. Only token
+// requests are scheduled: the others change nothing.
 func (n *simNode) RoundTrip(r *http.Request) (*http.Response, error) {
 	status, body := http.StatusOK, simDocuments[r.URL.Path]
-	if r.URL.Path == simTokenPath {
-		err := n.await(&simCall{op: opAsk, key: simTokenPath, ctx: r.Context(), ask: func() { status, body = n.sim.issue(n, r) }}).err
+	if visit, ok := r.Context().Value(simVisitKey{}).(*simVisit); ok {
+		status = visit.status(r)
+	} else if r.URL.Path == simTokenPath {
+		err := n.await(&simCall{op: opAsk, key: simTokenPath, ctx: r.Context(), effect: func() { status, body = n.sim.issue(n, r) }}).err
 		if err == nil {
 			err = n.await(&simCall{op: opHear, key: "reply", ctx: r.Context()}).err
 		}
@@ -55,7 +83,8 @@ func (n *simNode) RoundTrip(r *http.Request) (*http.Response, error) {
 // issue rotates refresh tokens, and revokes a grant when a spent one comes back.
 func (s *simulation) issue(n *simNode, r *http.Request) (status int, body string) {
 	code := r.PostFormValue("code")
-	i, serial := simToken(code + r.PostFormValue("refresh_token"))
+	sent := parseSimToken(code + r.PostFormValue("refresh_token"))
+	i, serial := sent.grant, sent.serial
 	g := &s.grants[i]
 	switch {
 	case code != "":

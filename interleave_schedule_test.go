@@ -10,6 +10,10 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/session"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/task"
 )
 
 // simFault is what can befall a node at one of its calls.
@@ -23,6 +27,7 @@ const (
 	faultFail   simFault = "fail"    // the call fails and does nothing
 	faultLanded simFault = "landed"  // the write fails, but has happened
 	faultLate   simFault = "late"    // the write fails, and happens later
+	faultHang   simFault = "hang"    // the call never returns; a write happens later
 	faultAbsent simFault = "absent"  // the node's calls fail until time passes; reads report their keys absent
 	faultBlip   simFault = "blip"    // one read fails, and reports its key absent
 	faultOutage simFault = "outage"  // storage is down for all nodes, for longer than a lease
@@ -36,11 +41,11 @@ const (
 // simFaults lists the faults by call. A crash before a read would leave behind
 // the same as one before the next write.
 var simFaults = map[string][]simFault{
-	opLoad:   {faultPause, faultFreeze, faultFail, faultAbsent, faultBlip},
-	opStore:  {faultPause, faultFreeze, faultCrash, faultFail, faultLanded, faultLate, faultOutage, faultHangUp, faultReload},
-	opDelete: {faultPause, faultFreeze, faultCrash, faultFail, faultLanded, faultLate},
+	opLoad:   {faultPause, faultFreeze, faultFail, faultHang, faultAbsent, faultBlip},
+	opStore:  {faultPause, faultFreeze, faultCrash, faultFail, faultLanded, faultLate, faultHang, faultOutage, faultHangUp, faultReload},
+	opDelete: {faultPause, faultFreeze, faultCrash, faultFail, faultLanded, faultLate, faultHang},
 	opLock:   {faultPause, faultFreeze, faultCrash, faultFail, faultHangUp},
-	opUnlock: {faultPause, faultFreeze, faultCrash, faultFail},
+	opUnlock: {faultPause, faultFreeze, faultCrash, faultFail, faultHang},
 	opAsk:    {faultFreeze, faultCrash},
 	opHear:   {faultPause, faultFreeze, faultCrash, faultSlow, faultHangUp, faultReload},
 }
@@ -70,12 +75,14 @@ type simStep struct {
 
 // simNode is a gateway process.
 type simNode struct {
-	sim     *simulation
-	index   int
-	handler *Handler
-	storage *simStorage
-	ctx     context.Context // its caller's
-	hangUp  func()
+	sim      *simulation
+	index    int
+	sessions *session.Manager
+	store    *store
+	tasks    task.Group
+	backend  *simBackend
+	ctx      context.Context // its caller's
+	hangUp   func()
 
 	calls      []*simCall
 	running    int            // operations
@@ -120,6 +127,7 @@ type simulation struct {
 	blipped   bool
 	begun     time.Time
 	settled   bool
+	over      chan struct{} // lets go of the calls that hang
 }
 
 // simTicks is how far time moves when all wait. A call that is made meanwhile
@@ -185,7 +193,7 @@ func (s *simulation) nextStep() simStep {
 
 func (s *simulation) busy() bool {
 	return slices.ContainsFunc(s.nodes, func(n *simNode) bool {
-		return n.stopped == noFault && (n.running > 0 || len(n.calls) > 0)
+		return n.stopped == noFault && (n.running > 0 || len(n.calls) > 0 || n.tasks.Busy())
 	})
 }
 
@@ -211,7 +219,7 @@ func (s *simulation) inject(c *simCall, f simFault) {
 	s.faults, n.faulted, s.idle = append(s.faults, f), true, 0
 	switch f {
 	case faultPause:
-		n.until = now.Add(freshness + freshness/4)
+		n.until = now.Add(record.Freshness + record.Freshness/4)
 	case faultFreeze, faultCrash:
 		n.stopped, n.until = f, now.Add(leaseTime)
 		s.mayReuse = s.mayReuse || n.holdsToken
@@ -222,8 +230,8 @@ func (s *simulation) inject(c *simCall, f simFault) {
 	case faultHangUp:
 		n.hangUp()
 	case faultReload:
-		old, client := n.handler.store, n.storage
-		n.configure(old.node)
+		old, client := n.store, n.backend
+		n.configure(old.shared, n.sessions.Memory)
 		old.retire()
 		client.closed.Store(true)
 	default:

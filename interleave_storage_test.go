@@ -18,8 +18,9 @@ type simCall struct {
 	op, key string
 	value   []byte
 	ctx     context.Context
-	via     *simStorage
-	ask     func() // what a request does at the provider
+	via     *simBackend
+	effect  func() // what it does at the provider or in storage
+	hangs   bool
 
 	issued  int       // the step at which it was made
 	base    int       // the version of key that its node had last seen
@@ -45,44 +46,76 @@ func (c *simCall) provider() bool { return c.op == opAsk || c.op == opHear }
 
 var errSimFault = errors.New("injected fault")
 
-// simStorage is one config's client of the simulated storage. It ignores
-// deadlines, as file storage does, and as a frozen process does with any.
-type simStorage struct {
+// A storage call passes three layers: a simGate, the product's limitedStorage,
+// and a simBackend.
+//
+// The gate holds the call until the scheduler serves it. It stands in front of
+// the time limits because it is also where a node is frozen, and a frozen node
+// notices no time-out.
+type simGate struct {
+	certmagic.Storage
+	backend *simBackend
+}
+
+type simCallKey struct{}
+
+func (g simGate) pass(ctx context.Context, op, key string, value []byte) context.Context {
+	c := &simCall{op: op, key: key, value: value, ctx: ctx, via: g.backend}
+	if n := g.backend.node; !n.sim.noLock || op != opLock && op != opUnlock {
+		n.await(c)
+	}
+	return context.WithValue(ctx, simCallKey{}, c)
+}
+
+func (g simGate) Load(ctx context.Context, key string) ([]byte, error) {
+	return g.Storage.Load(g.pass(ctx, opLoad, key, nil), key)
+}
+
+func (g simGate) Store(ctx context.Context, key string, value []byte) error {
+	return g.Storage.Store(g.pass(ctx, opStore, key, value), key, value)
+}
+
+func (g simGate) Delete(ctx context.Context, key string) error {
+	return g.Storage.Delete(g.pass(ctx, opDelete, key, nil), key)
+}
+
+func (g simGate) Lock(ctx context.Context, name string) error {
+	return g.Storage.Lock(g.pass(ctx, opLock, name, nil), name)
+}
+
+func (g simGate) Unlock(ctx context.Context, name string) error {
+	return g.Storage.Unlock(g.pass(ctx, opUnlock, name, nil), name)
+}
+
+// simBackend is one config's client of the simulated storage. It does what the
+// scheduler has decided for a call, and ignores deadlines, as file storage does.
+type simBackend struct {
 	certmagic.Storage // the request path needs no more than the methods below
 	node              *simNode
 	closed            atomic.Bool
 }
 
-func (s *simStorage) call(ctx context.Context, op, key string, value []byte) *simCall {
-	return s.node.await(&simCall{op: op, key: key, value: value, ctx: ctx, via: s})
-}
-
-func (s *simStorage) Load(ctx context.Context, key string) ([]byte, error) {
-	c := s.call(ctx, opLoad, key, nil)
+func (b *simBackend) do(ctx context.Context) ([]byte, error) {
+	c := ctx.Value(simCallKey{}).(*simCall)
+	if c.effect != nil {
+		b.node.sim.note(c.effect)
+	}
+	if c.hangs {
+		<-b.node.sim.over
+	}
 	return c.value, c.err
 }
 
-func (s *simStorage) Store(ctx context.Context, key string, value []byte) error {
-	return s.call(ctx, opStore, key, value).err
+func (b *simBackend) change(ctx context.Context) error {
+	_, err := b.do(ctx)
+	return err
 }
 
-func (s *simStorage) Delete(ctx context.Context, key string) error {
-	return s.call(ctx, opDelete, key, nil).err
-}
-
-func (s *simStorage) Lock(ctx context.Context, name string) error {
-	if s.node.sim.noLock {
-		return nil
-	}
-	return s.call(ctx, opLock, name, nil).err
-}
-
-func (s *simStorage) Unlock(ctx context.Context, name string) error {
-	if s.node.sim.noLock {
-		return nil
-	}
-	return s.call(ctx, opUnlock, name, nil).err
-}
+func (b *simBackend) Load(ctx context.Context, _ string) ([]byte, error)  { return b.do(ctx) }
+func (b *simBackend) Store(ctx context.Context, _ string, _ []byte) error { return b.change(ctx) }
+func (b *simBackend) Delete(ctx context.Context, _ string) error          { return b.change(ctx) }
+func (b *simBackend) Lock(ctx context.Context, _ string) error            { return b.change(ctx) }
+func (b *simBackend) Unlock(ctx context.Context, _ string) error          { return b.change(ctx) }
 
 // await hands a call to the scheduler. A node's calls are served in the order
 // of the steps that caused them, whichever goroutine got here first.
@@ -105,7 +138,7 @@ func (n *simNode) await(c *simCall) *simCall {
 	return c
 }
 
-// serve carries out a call, and lets its goroutine go on.
+// serve decides what becomes of a call, and lets its goroutine go on.
 func (s *simulation) serve(c *simCall, f simFault) {
 	n := c.node
 	switch {
@@ -113,13 +146,14 @@ func (s *simulation) serve(c *simCall, f simFault) {
 		if c.ctx.Err() == context.Canceled { //nolint:errorlint // a context returns it bare
 			c.err = context.Canceled
 		} else if c.op == opAsk {
-			c.ask()
+			c.effect()
 		}
 	case c.ctx.Err() == context.Canceled: //nolint:errorlint // as above
 		c.err = context.Canceled
-	case f == faultLate:
-		s.late = append(s.late, c)
-		c.err = errSimFault
+	case f == faultLate || f == faultHang:
+		if c.hangs, c.err = f == faultHang, errSimFault; c.op == opStore || c.op == opDelete {
+			c.effect = func() { s.late = append(s.late, c) }
+		}
 	case f == faultAbsent || n.blind:
 		if n.blind, c.err = true, errSimFault; c.op == opLoad {
 			c.err = fs.ErrNotExist
@@ -137,12 +171,14 @@ func (s *simulation) serve(c *simCall, f simFault) {
 		if c.waiting = s.locks[c.key] != nil; c.waiting {
 			return
 		}
-		s.locks[c.key] = n
+		c.effect = func() { s.locks[c.key] = n }
 	case c.op == opUnlock:
-		delete(s.locks, c.key)
+		c.effect = func() { delete(s.locks, c.key) }
 	default:
-		s.write(c)
-		n.seen[c.key] = s.values[c.key].version
+		c.effect = func() {
+			s.write(c)
+			n.seen[c.key] = s.values[c.key].version
+		}
 		if f == faultLanded {
 			c.err = errSimFault
 		}

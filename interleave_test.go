@@ -16,10 +16,16 @@ import (
 
 	"github.com/caddyserver/caddy/v2"
 	"go.uber.org/zap"
+
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/session"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/telemetry"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/testbed/assert"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/upstream"
 )
 
-// These tests run the product's own operations on several nodes, over a storage
-// and a provider whose every call waits for a scheduler. Time is simulated.
+// These tests run the product's own forwarding loop, sessions and store on several
+// nodes, over a storage and a provider whose every call waits for a scheduler. Time is simulated.
 // docs/clustering.md states the bounds.
 
 var interleaveDeep = flag.Bool("interleave.deep", false, "search many more interleavings")
@@ -27,6 +33,7 @@ var interleaveDeep = flag.Bool("interleave.deep", false, "search many more inter
 var simOps = map[string]func(*simNode){
 	"request":    (*simNode).request,
 	"rejected":   (*simNode).rejected,
+	"outdated":   (*simNode).outdated,
 	"begin":      (*simNode).begin,
 	"start-over": (*simNode).startOver,
 	"callback":   (*simNode).callback,
@@ -59,6 +66,7 @@ func simRows() []simRow {
 		{"valid listen disconnect", usual, deep},
 		{"valid request login", []simBound{{switches: 2}}, deep},
 		{"valid rejected rejected", []simBound{{switches: 2}}, deep},
+		{"valid outdated rejected", usual, deep},
 		{"expired edit edit", usual, deep},
 		{"haunted read edit", usual, deep},
 		{"haunted edit edit", []simBound{{switches: 2}}, lessDeep},
@@ -129,7 +137,7 @@ func simInAHurry() bool {
 
 // simWorld is what outlasts a run.
 type simWorld struct {
-	id      recordID
+	id      record.ID
 	values  map[string]simValue
 	version int
 	locks   map[string]*simNode
@@ -144,8 +152,9 @@ type simWorld struct {
 }
 
 var (
-	simServers [simProbe + 1]*Server
-	simStarts  map[string]simWorld
+	simCatalogs [simProbe + 1]*upstream.Catalog
+	simLog      = telemetry.NewLog(zap.NewNop())
+	simStarts   map[string]simWorld
 )
 
 const simBase = "https://gateway.test"
@@ -160,13 +169,14 @@ func simSetUp(t *testing.T) {
 		runtime.GOMAXPROCS(procs)
 		debug.SetGCPercent(gc)
 	})
-	for i := range simServers {
-		simServers[i] = &Server{Name: "demo", URL: simOrigin + "/mcp", ClientID: "gateway", Issuer: simOrigin}
-		noError(t, simServers[i].provision(ctx, simBase))
+	for i := range simCatalogs {
+		h := &Handler{PublicURL: simBase, Servers: []*Server{{Name: "demo", URL: simOrigin + "/mcp", ClientID: "gateway", Issuer: simOrigin}}}
+		assert.NoError(t, h.provisionCatalog(ctx))
+		simCatalogs[i] = h.catalog
 	}
 	simStarts = map[string]simWorld{"empty": {
-		id: recordID{simAlice.owner(), simServers[0].sessionName}, grants: make([]simGrant, 1), pending: 1,
-		values: map[string]simValue{}, locks: map[string]*simNode{},
+		id:     record.ID{Holder: simAlice.Holder(), Name: upstream.Target{Server: simCatalogs[0].Servers[0]}.SessionName()},
+		grants: make([]simGrant, 1), pending: 1, values: map[string]simValue{}, locks: map[string]*simNode{},
 	}}
 	derive := func(name, from string, op func(*simNode)) {
 		synctest.Test(t, func(t *testing.T) {
@@ -190,24 +200,23 @@ func simSetUp(t *testing.T) {
 	derive("valid", "empty", connect(0))
 	derive("expired", "empty", connect(time.Hour))
 	derive("orphaned", "expired", func(n *simNode) { // its owner died a lease ago
-		c := n.connection()
-		o, _, _ := c.store.own(n.ctx, c.id, func(*record) error { return nil })
-		o.lease.abandon()
+		o, _, _ := n.currentStore().Own(n.ctx, n.sim.id, func(*record.Record) error { return nil })
+		o.(*owner).lease.abandon()
 		n.sim.note(func() { n.sim.deadOwner = true })
 		time.Sleep(leaseTime)
 	})
 	derive("half-ended", "valid", func(n *simNode) { // a disconnect failed after its tombstone
-		c := n.connection()
-		_ = c.store.put(n.ctx, position{id: c.id}.genEndKey(), tombstone)
+		_ = n.currentStore().put(n.ctx, position{id: n.sim.id}.genEndKey(), tombstone)
 		n.sim.note(func() { n.sim.halfEnded = true })
 	})
 	derive("haunted", "orphaned", func(n *simNode) { // and its last write is still on the way
 		s := n.sim
 		s.note(func() {
 			now := s.current()
-			r, key := now.opened(), now.at.recordKey()
-			r.Revision, r.Session.Wanted = r.Revision+1, []string{"dead"}
-			s.late = []*simCall{{node: n, op: opStore, key: key, value: simKeys.Seal(key, r), base: s.values[key].version}}
+			v, ses, key := assert.Must(now.open(simKeys)), now.session(), now.at.recordKey()
+			ses.Wanted = []string{"dead"}
+			session.Part.Put(&v.Record, ses)
+			s.late = []*simCall{{node: n, op: opStore, key: key, value: simKeys.Seal(key, envelope{v.at.rev + 1, v.Record}), base: s.values[key].version}}
 		})
 	})
 }
@@ -229,10 +238,10 @@ func (sc *simScenario) String() string {
 
 // simulation returns with the scheduler's mutex held.
 func (sc *simScenario) simulation() *simulation {
-	s := &simulation{simWorld: simStarts[sc.start], noLock: sc.noLock}
+	s := &simulation{simWorld: simStarts[sc.start], noLock: sc.noLock, over: make(chan struct{})}
 	s.values, s.locks, s.grants = maps.Clone(s.values), maps.Clone(s.locks), slices.Clone(s.grants)
 	s.history = []sealedRecord{s.current()}
-	for i := range simServers {
+	for i := range simCatalogs {
 		s.nodes = append(s.nodes, &simNode{sim: s, index: i})
 	}
 	time.Sleep(s.age)
@@ -243,20 +252,20 @@ func (sc *simScenario) simulation() *simulation {
 
 func (s *simulation) boot(index int) *simNode {
 	n := s.nodes[index]
-	n.seen = map[string]int{}
+	n.seen, n.tasks.Exiting = map[string]int{}, caddy.Exiting
 	n.ctx, n.hangUp = context.WithCancel(context.Background())
-	simServers[index].guard.Direct = n
-	n.configure(newNode(simBase))
+	server := simCatalogs[index].Servers[0]
+	server.Transport, server.HTTP.Direct = n, n
+	n.configure(&stores{key: nodeKey{gateway: simBase}}, session.NewMemory())
 	return n
 }
 
-func (n *simNode) configure(process *node) {
-	server, log := simServers[n.index], zap.NewNop()
-	n.storage = &simStorage{node: n}
-	n.handler = &Handler{
-		base: simBase, Servers: []*Server{server}, servers: map[string]*Server{server.Name: server},
-		store: process.attach(n.storage, simKeys), logger: log, auditor: log,
-	}
+// configure loads a config into a process that has the given state.
+func (n *simNode) configure(shared *stores, memory *session.Memory) {
+	n.backend = &simBackend{node: n}
+	n.store = shared.attach(n.backend, simKeys)
+	n.store.storage = simGate{n.store.storage, n.backend}
+	n.sessions = &session.Manager{Store: n.store, Memory: memory, Catalog: simCatalogs[n.index], Tasks: &n.tasks, Log: simLog}
 }
 
 // play runs the scenario once, and fails the test if a promise is broken. The
@@ -290,6 +299,7 @@ func (sc *simScenario) play(t *testing.T, choose func(int, *simStep) *simMove) [
 			s.wake(t, faultCrash)
 			s.checkOutcome()
 		}
+		close(s.over)
 		s.pass(time.Minute)
 	})
 	if s.broken != nil {

@@ -1,6 +1,10 @@
 // Package mcpoauth is a Caddy module that runs OAuth for remote MCP servers.
 // A person connects a server once in the browser; from then on, their MCP
 // requests through Caddy carry their token, which the caller never sees.
+//
+// This package has two jobs: it speaks HTTP and config, and it makes a fenced
+// store out of Caddy's storage. The rules are in the packages under internal;
+// docs/architecture.md is the map.
 package mcpoauth
 
 import (
@@ -13,10 +17,15 @@ import (
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
-	"go.uber.org/zap"
 
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/access"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/oauth"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/relay"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/seal"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/session"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/signin"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/telemetry"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/upstream"
 )
 
 func init() { caddy.RegisterModule(new(Handler)) }
@@ -63,97 +72,96 @@ type Handler struct {
 	// The largest MCP request body, in bytes. Default: 16 MiB.
 	MaxRequestBody int64 `json:"max_request_body,omitempty"`
 
-	base       string // the public URL, normalised, without a trailing slash
-	prefix     string // its path
-	inbound    inboundRules
-	servers    map[string]*Server
-	bodies     *bodyReader
-	store      *store
-	keySources []string
-	nodeKey    nodeKey
-	logger     *zap.Logger
-	auditor    *zap.Logger
-}
+	catalog  *upstream.Catalog
+	origins  *access.Origins
+	rules    access.Rules
+	bodies   *relay.Reader
+	node     *node
+	store    *store
+	sessions *session.Manager
+	signIn   *signin.Service // nil without authorization_server
+	log      *telemetry.Log
 
-// The routes, below the public URL.
-const (
-	mcpPath   = "/mcp/"
-	oauthPath = "/oauth/mcp/"
-)
+	keySources      []string // encryption_key, with its placeholders
+	identityHeaders []string // that actor and tenant read; they never go to a server
+}
 
 // CaddyModule returns the Caddy module information.
 func (*Handler) CaddyModule() caddy.ModuleInfo {
 	return caddy.ModuleInfo{ID: "http.handlers.mcp_oauth", New: func() caddy.Module { return new(Handler) }}
 }
 
-// Provision checks the config and prepares the handler. It neither calls a
-// provider nor touches storage.
+// Provision checks the config and wires the packages together. It neither calls
+// a provider nor touches storage.
 func (h *Handler) Provision(ctx caddy.Context) error {
-	h.logger = ctx.Logger()
-	h.auditor = h.logger.Named("audit")
-	if err := h.provisionServers(ctx); err != nil {
-		return err
-	}
-	if err := h.provisionInbound(); err != nil {
-		return err
-	}
-	if err := h.provisionIdentity(); err != nil {
-		return err
-	}
-	if err := h.Authenticate.Provision(ctx); err != nil {
-		return fmt.Errorf("authenticate: %w", err)
-	}
-	if h.AuthorizationServer != nil {
-		if len(h.Authenticate) == 0 {
-			return errors.New("authorization_server needs an `authenticate` block, through which people sign in; move basic_auth or forward_auth into it")
-		}
-		if err := h.AuthorizationServer.provision(ctx); err != nil {
-			return fmt.Errorf("authorization_server: %w", err)
-		}
-	}
+	h.log = telemetry.NewLog(ctx.Logger())
 	if h.MaxRequestBody < 0 || h.MaxRequestBody > 1<<30 {
 		return errors.New("max_request_body must be between 1 byte and 1GiB")
 	}
-	h.bodies = newBodyReader(cmp.Or(h.MaxRequestBody, defaultMaxBody))
-	if err := registerMetrics(ctx); err != nil {
+	h.bodies = relay.NewReader(cmp.Or(h.MaxRequestBody, relay.DefaultMaxBody))
+	for _, step := range []func(caddy.Context) error{h.provisionCatalog, h.provisionAccess, h.provisionIdentity, h.provisionStore} {
+		if err := step(ctx); err != nil {
+			return err
+		}
+	}
+	h.sessions = &session.Manager{Store: h.store, Memory: h.node.sessions, Catalog: h.catalog, Tasks: tasks, Log: h.log}
+	if err := h.provisionSignIn(ctx); err != nil {
 		return err
 	}
-	return h.provisionStore(ctx)
+	if err := telemetry.RegisterMetrics(ctx.GetMetricsRegistry()); err != nil {
+		return err
+	}
+	loaded.Store(h, struct{}{})
+	return nil
 }
 
-func (h *Handler) provisionServers(ctx caddy.Context) error {
+func (h *Handler) provisionCatalog(ctx caddy.Context) error {
 	if h.PublicURL == "" {
 		return errors.New("public_url is required: set it to the URL at which people reach this gateway")
 	}
 	if err := expand("public_url", &h.PublicURL); err != nil {
 		return err
 	}
-	u, err := oauth.ParseURL(h.PublicURL)
-	if err == nil && (u.RawQuery != "" || u.ForceQuery) {
+	public, err := oauth.ParseURL(h.PublicURL)
+	if err == nil && (public.RawQuery != "" || public.ForceQuery) {
 		err = errors.New("must not have a query")
 	}
 	if err != nil {
 		return fmt.Errorf("public_url %w", err)
 	}
-	h.base, h.prefix = strings.TrimRight(u.String(), "/"), strings.TrimRight(u.Path, "/")
-
 	if len(h.Servers) == 0 {
 		return errors.New("no server is configured: add `server NAME URL`")
 	}
-	h.servers = map[string]*Server{}
-	for _, s := range h.Servers {
+	servers := make([]*upstream.Server, len(h.Servers))
+	for i, s := range h.Servers {
 		if s == nil {
 			return errors.New("servers: an entry is null")
 		}
-		if err := s.provision(ctx, h.base); err != nil {
+		if servers[i], err = s.provision(ctx); err != nil {
 			return fmt.Errorf("server %s: %w", oauth.Redact(s.Name), err)
 		}
-		if h.servers[s.Name] != nil {
-			return fmt.Errorf("server %s: the name is used twice; names ignore letter case", s.Name)
-		}
-		h.servers[s.Name] = s
 	}
-	return nil
+	h.catalog, err = upstream.NewCatalog(public, servers)
+	return err
+}
+
+func (h *Handler) provisionAccess(ctx caddy.Context) (err error) {
+	h.rules = access.Rules{}
+	for _, s := range h.Servers {
+		if h.rules[s.Name], err = s.loadRule(ctx); err != nil {
+			return fmt.Errorf("server %s: allow: %w", s.Name, err)
+		}
+	}
+	hosts, err := expandList("allow_hosts", h.AllowHosts)
+	if err != nil {
+		return err
+	}
+	origins, err := expandList("allow_origins", h.AllowOrigins)
+	if err != nil {
+		return err
+	}
+	h.origins, err = access.NewOrigins(h.catalog.PublicURL, hosts, origins)
+	return err
 }
 
 func (h *Handler) provisionStore(ctx caddy.Context) error {
@@ -172,14 +180,10 @@ func (h *Handler) provisionStore(ctx caddy.Context) error {
 			return fmt.Errorf("storage: %w", err)
 		}
 	}
-	h.nodeKey = nodeKey{identifyStorage(storage, config), h.base}
-	n, _, err := nodes.LoadOrNew(h.nodeKey, func() (caddy.Destructor, error) { return newNode(h.base), nil })
-	if err != nil {
+	if h.node, err = useNode(nodeKey{identifyStorage(storage, config), h.catalog.PublicURL}); err != nil {
 		return err
 	}
-	h.store = n.(*node).attach(impatient(storage), keys)
-	h.store.poolKey = h.nodeKey
-	loaded.Store(h, struct{}{})
+	h.store = h.node.stores.attach(storage, keys)
 	if server, ok := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server); ok {
 		server.RegisterOnStop(h.store.stop) // by Cleanup, storage may be closed
 	}
@@ -205,42 +209,41 @@ func (h *Handler) Cleanup() error {
 	}
 	loaded.Delete(h)
 	h.store.retire()
-	_, err := nodes.Delete(h.nodeKey)
+	_, err := nodes.Delete(h.node.stores.key)
 	return err
 }
 
 // ServeHTTP routes a request.
 func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
-	path, ours := strings.CutPrefix(strings.TrimSuffix(r.URL.Path, "/"), h.prefix)
-	name, isMCP := strings.CutPrefix(path, mcpPath)
+	path, ours := strings.CutPrefix(strings.TrimSuffix(r.URL.Path, "/"), h.catalog.Prefix)
+	name, isMCP := strings.CutPrefix(path, upstream.MCPPath)
 	if ours && isMCP {
-		if t, ok := h.target(name); ok {
+		if t, ok := h.catalog.Find(name); ok {
 			return h.serveMCP(w, r, t)
 		}
 	}
-	isOAuth := strings.HasPrefix(path+"/", oauthPath)
-	if ours && isOAuth {
-		if rt, ok := h.route(strings.TrimPrefix(path[len(oauthPath)-1:], "/")); ok {
+	below, isRoute := strings.CutPrefix(path+"/", upstream.RoutePath)
+	if ours && isRoute {
+		if rt, ok := h.route(strings.TrimSuffix(below, "/")); ok {
 			return h.serveRoute(w, r, rt)
 		}
 	}
-	if rt, ok := h.metadataRoute(r.URL.Path); ok {
-		return h.serveRoute(w, r, rt)
+	if h.signIn != nil {
+		if serve := h.signIn.Metadata(r.URL.Path); serve != nil {
+			return h.serveRoute(w, r, route{methods: get, open: serve})
+		}
 	}
-	if !ours || !isMCP && !isOAuth {
+	if !ours || !isMCP && !isRoute {
 		return next.ServeHTTP(w, r)
 	}
 	// Left alone, Caddy would answer a mistyped name with an empty 200.
 	recorder := caddyhttp.NewResponseRecorder(w, nil, nil)
 	err := next.ServeHTTP(recorder, r)
 	if err == nil && recorder.Status() == 0 {
-		h.showProblem(w, r, h.noSuchName())
+		h.showProblem(w, r, h.noSuchName(), upstream.Target{})
 	}
 	return err
 }
-
-// url returns the public URL of a route under /oauth/mcp/.
-func (h *Handler) url(route string) string { return h.base + oauthPath + route }
 
 var (
 	_ caddy.Provisioner           = (*Handler)(nil)

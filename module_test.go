@@ -1,51 +1,89 @@
 package mcpoauth
 
 import (
+	"fmt"
 	"net/http"
 	"testing"
 
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
+	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
+	_ "github.com/caddyserver/caddy/v2/modules/standard"
+
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/seal"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/testbed"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/testbed/assert"
 )
 
+// TestMainJob runs Caddy in this process. The tests in integration have a process each.
 func TestMainJob(t *testing.T) {
-	t.Parallel()
-	w := newWorld(t, "", "")
-	alice := w.person("alice")
+	provider := testbed.NewProvider(testbed.ProviderOptions{})
+	defer provider.Close()
+	server := testbed.NewUpstream(provider, testbed.UpstreamOptions{})
+	defer server.Close()
+	address := fmt.Sprint("127.0.0.1:", testbed.FreePort())
+	load := caddyLoader(t, address, fmt.Sprintf(`mcp_oauth {
+		public_url http://%s
+		encryption_key %s
+		actor {header.X-User}
+		server demo %s
+	}`, address, seal.NewKey(), server.Endpoint))
+	load()
 
-	link := must(alice.CallTool("/mcp/demo", "whoami", nil)).ConnectURL()
-	equal(t, "the link", link, w.publicURL+"/oauth/mcp/connect/demo")
-	equal(t, "status", statusOf(alice, "demo"), disconnected)
-
-	answers(t, must(alice.Get(link)), http.StatusOK, "connected")
-	equal(t, "caller", whoami(alice, "demo"), "alice")
-
-	w.provider.ExpireAccessTokens()
-	equal(t, "caller after a rejection", whoami(alice, "demo"), "alice")
-
-	w.reload(w.settings("", ""))
-	equal(t, "caller after a reload", whoami(alice, "demo"), "alice")
-
-	w.stop()
-	w.start(w.settings("", ""))
-	equal(t, "caller after a restart", whoami(alice, "demo"), "alice")
-
-	answers(t, must(alice.Do(http.MethodPost, "/oauth/mcp/disconnect/demo", "")), http.StatusNoContent)
-	contains(t, whoami(alice, "demo"), link)
-	counts := w.provider.Counts()
-	counts.Discoveries = 0
-	equal(t, "the provider's counts", counts, testbed.Counts{Registrations: 1, Authorizations: 1, Exchanges: 1, Refreshes: 1, Revocations: counts.Revocations})
-	if counts.Revocations == 0 {
-		t.Error("nothing was revoked")
+	alice := testbed.NewBrowser("http://"+address, "alice")
+	alice.Header.Set("X-User", "alice")
+	whoami := func() *testbed.Reply { return assert.Must(alice.CallTool("/mcp/demo", "whoami", nil)) }
+	status := func() string {
+		return assert.Must(alice.Do(http.MethodGet, "/oauth/mcp/", "", "Accept", "application/json")).Body
 	}
+
+	link := whoami().ConnectURL()
+	assert.Equal(t, "the link", link, "http://"+address+"/oauth/mcp/connect/demo")
+	assert.Contains(t, status(), `"status":"disconnected"`)
+
+	assert.Equal(t, "the page after the login", assert.Must(alice.Get(link)).Status, http.StatusOK)
+	assert.Contains(t, status(), `"status":"connected"`)
+	assert.Equal(t, "caller", whoami().Text(), "alice")
+
+	provider.ExpireAccessTokens()
+	assert.Equal(t, "caller after a rejection", whoami().Text(), "alice")
+
+	load()
+	assert.Equal(t, "caller after a reload", whoami().Text(), "alice")
+
+	assert.NoError(t, caddy.Stop())
+	load()
+	assert.Equal(t, "caller after a restart", whoami().Text(), "alice")
+
+	assert.Equal(t, "the disconnect", assert.Must(alice.Do(http.MethodPost, "/oauth/mcp/disconnect/demo", "")).Status, http.StatusNoContent)
+	assert.Equal(t, "the link after it", whoami().ConnectURL(), link)
+	counts := provider.Counts()
+	counts.Discoveries = 0
+	assert.Equal(t, "the provider's counts", counts, testbed.Counts{Registrations: 1, Authorizations: 1, Exchanges: 1, Refreshes: 1, Revocations: 2})
 }
 
-func TestStockClientSignsIn(t *testing.T) {
-	t.Parallel()
-	w := newWorld(t, "authenticate {\nvars signed_in yes\n}\nauthorization_server", "")
-	client, err := w.person("alice").SignIn(t.Context(), w.publicURL+"/mcp/demo")
-	noError(t, err)
-	defer client.Close()
-	tools, err := client.ListTools(t.Context(), nil)
-	noError(t, err)
-	equal(t, "tools", len(tools.Tools), 3)
+// caddyLoader returns a function that starts or reloads Caddy with one site.
+func caddyLoader(t *testing.T, address, site string) (load func()) {
+	home := t.TempDir()
+	t.Setenv("XDG_DATA_HOME", home)
+	config, _, err := caddyfile.Adapter{ServerType: httpcaddyfile.ServerType{}}.Adapt(fmt.Appendf(nil, `{
+		admin off
+		persist_config off
+		default_bind 127.0.0.1
+		storage file_system %q
+		log {
+			level error
+		}
+	}
+	http://%s {
+		%s
+	}`, home, address, site), nil)
+	assert.NoError(t, err)
+	t.Cleanup(func() { assert.NoError(t, caddy.Stop()) })
+	return func() {
+		assert.NoError(t, caddy.Load(config, true))
+		// Caddy closes the old listener a moment later, and with it any connection that it has just taken.
+		assert.Eventually(t, "the old listener has closed", func() bool { return caddy.ListenerUsage("tcp", address) <= 1 })
+		testbed.CloseIdleConnections()
+	}
 }

@@ -1,12 +1,20 @@
 package mcpoauth
 
 import (
-	"encoding/json"
+	"cmp"
+	"errors"
 	"net/http"
-	"slices"
 	"strings"
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/access"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/pages"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/session"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/telemetry"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/upstream"
 )
 
 // route is anything but /mcp/<name>. It is either open or personal.
@@ -14,7 +22,7 @@ type route struct {
 	methods []string
 
 	// open needs no identity and takes no ambient credentials, so any origin may call it.
-	open func(http.ResponseWriter, *http.Request)
+	open http.HandlerFunc
 
 	personal    func(*visit) error
 	secretQuery bool
@@ -33,47 +41,47 @@ func (h *Handler) route(path string) (route, bool) {
 	if action == "client" {
 		name, isJSON = strings.CutSuffix(name, ".json")
 	}
-	t, known := h.target(name)
-	signIn := h.AuthorizationServer != nil
+	t, known := h.catalog.Find(name)
+	signIn := h.signIn != nil
 	switch {
 	case path == "":
 		return route{methods: get, personal: (*visit).showConnections}, true
 	case action == "connect" && known:
 		return route{methods: getOrPost, personal: func(v *visit) error { return v.connect(t) }}, true
-	case action == "callback" && known && t.account == "":
-		return route{methods: get, secretQuery: true, personal: func(v *visit) error { return v.callback(t.server) }}, true
+	case action == "callback" && known && t.Account == "":
+		return route{methods: get, secretQuery: true, personal: func(v *visit) error { return v.callback(t.Server) }}, true
 	case action == "callback": // of a server that has just left the config; it still holds a code
 		return route{methods: get, secretQuery: true, personal: func(*visit) error { return h.noSuchName() }}, true
 	case action == "disconnect" && known:
 		return route{methods: post, personal: func(v *visit) error { return v.disconnect(t) }}, true
-	case isJSON && known && t.account == "":
-		return route{methods: get, open: t.server.serveClientMetadata}, true
+	case isJSON && known && t.Account == "":
+		return route{methods: get, open: clientDocument(t.Server)}, true
 	case path == "authorize" && signIn:
 		return route{methods: getOrPost, personal: (*visit).authorize}, true
 	case action == "forget" && signIn:
 		return route{methods: post, personal: func(v *visit) error { return v.forgetClient(name) }}, true
 	case path == "register" && signIn:
-		return route{methods: post, open: h.oauthEndpoint(http.StatusCreated, h.register)}, true
+		return route{methods: post, open: h.signIn.ServeRegister}, true
 	case path == "token" && signIn:
-		return route{methods: post, open: h.oauthEndpoint(http.StatusOK, h.token)}, true
+		return route{methods: post, open: h.signIn.ServeToken}, true
 	case path == "revoke" && signIn:
-		return route{methods: post, open: h.oauthEndpoint(http.StatusOK, h.revoke)}, true
+		return route{methods: post, open: h.signIn.ServeRevoke}, true
 	}
 	return route{}, false
 }
 
-func (h *Handler) noSuchName() *problem {
-	return refusal(http.StatusNotFound, "There is no such server or account name here. Your MCP URLs are listed at %s", h.url(""))
+func (h *Handler) noSuchName() *problem.Problem {
+	return problem.New(http.StatusNotFound, "There is no such server or account name here. Your MCP URLs are listed at %s", h.catalog.RouteURL(""))
 }
 
 const maxForm = 64 << 10
 
 func (h *Handler) serveRoute(w http.ResponseWriter, r *http.Request, rt route) error {
-	v := &visit{Handler: h, w: w, r: r, query: r.URL.RawQuery}
+	v := &visit{h: h, w: w, r: r, query: r.URL.RawQuery}
 	if rt.secretQuery {
-		// Caddy has already copied the URL for its access and error logs. So
-		// skip the one, return no error for the other, and hide the query from
-		// the handlers in authenticate.
+		// Caddy has already copied the URL for its access log and its error log. So
+		// the access log is skipped, and no error is returned that would be logged.
+		// The handlers in authenticate get a URL without the query.
 		skipAccessLog(r)
 		r.URL.RawQuery = ""
 		r.RequestURI = r.URL.RequestURI()
@@ -83,15 +91,15 @@ func (h *Handler) serveRoute(w http.ResponseWriter, r *http.Request, rt route) e
 	w.Header().Set("Referrer-Policy", "strict-origin") // no-referrer would make our own forms send Origin: null
 	r.Body = http.MaxBytesReader(w, r.Body, maxForm)
 
-	err := h.checkHost(r)
-	if err == nil && rt.open != nil && answerCORS(w, r, "*") {
+	err := h.origins.CheckHost(r)
+	if err == nil && rt.open != nil && access.AnswerCORS(w, r, "*") {
 		return nil
 	}
 	if err == nil && rt.personal != nil {
-		err = h.checkSameSite(r)
+		err = h.origins.CheckPage(r)
 	}
 	if err == nil {
-		err = checkMethod(w, r, rt.methods)
+		err = problem.CheckMethod(w, r, rt.methods...)
 	}
 	switch {
 	case err != nil:
@@ -100,55 +108,71 @@ func (h *Handler) serveRoute(w http.ResponseWriter, r *http.Request, rt route) e
 	default:
 		v.sent = r.Header.Clone()
 		var passed bool
-		if passed, err = h.authenticate(w, r); !passed && (err == nil || !rt.secretQuery) {
+		if passed, err = h.authenticate(w, r); passed {
+			err = v.serve(rt)
+		} else if err == nil || !rt.secretQuery {
 			return err
-		}
-		if passed {
-			v.who, err = h.identify(r)
-		}
-		if err == nil {
-			publish(r, v.placeholder)
-			err = rt.personal(v)
+		} else if e, _ := errors.AsType[caddyhttp.HandlerError](err); e.StatusCode != 0 && e.StatusCode < 500 {
+			err = problem.New(e.StatusCode, "Sign in to the gateway, then try again.")
 		}
 	}
 	if err != nil {
-		h.showProblem(w, r, h.report(err, v.who, v.about))
+		h.showProblem(w, r, h.log.Report(err, v.subject()), v.about)
 	}
 	return nil
 }
 
-func checkMethod(w http.ResponseWriter, r *http.Request, methods []string) error {
-	if slices.Contains(methods, r.Method) {
-		return nil
+// showProblem answers a browser with a page, and a script with JSON.
+func (h *Handler) showProblem(w http.ResponseWriter, r *http.Request, p *problem.Problem, about upstream.Target) {
+	p.SetRetryAfter(w)
+	if accepts(r, "application/json") {
+		pages.WriteJSON(w, p.Status, map[string]string{"error": p.Message})
+		return
 	}
-	w.Header().Set("Allow", strings.Join(methods, ", "))
-	return refusal(http.StatusMethodNotAllowed, "This URL takes only %s.", strings.Join(methods, ", "))
+	page := pages.Problem{Status: p.Status, Message: p.Message, Home: h.catalog.RouteURL("")}
+	if p.Remedy != problem.NoRemedy && about.Server != nil {
+		page.StartOver = h.catalog.ConnectURL(about)
+	}
+	page.Render(w)
 }
 
-// visit is one request from a person.
+// visit is one request from a person's browser, or from a script in its place.
 type visit struct {
-	*Handler
+	h     *Handler
 	w     http.ResponseWriter
 	r     *http.Request
 	query string
 	sent  http.Header // the headers before authenticate ran
-	who   identity
-	about target // once it is known
+	who   record.Identity
+	about upstream.Target // once it is known
 }
 
-// open returns the visitor's connection to t, if they may use it.
-func (v *visit) open(t target) (*connection, error) {
+func (v *visit) serve(rt route) (err error) {
+	if v.who, err = v.h.identify(v.r); err != nil {
+		return err
+	}
+	access.Replacer(v.r).Map(func(key string) (any, bool) { return placeholder(key, v.subject()) })
+	return rt.personal(v)
+}
+
+func (v *visit) subject() telemetry.Subject { return v.about.Subject(v.who) }
+
+// open returns the visitor's connection to t, and an error if they may not use it.
+func (v *visit) open(t upstream.Target) (session.Connection, error) {
 	v.about = t
-	c := v.connection(v.who, t)
-	return &c, t.server.admit(v.r, nil)
+	return v.h.sessions.Connection(v.who, t), v.h.rules[t.Server.Name].Admit(v.r, nil)
 }
 
-func (v *visit) placeholder(key string) (any, bool) { return placeholder(key, v.who, v.about) }
+// openToManage is open for a visitor who wants to connect or disconnect.
+func (v *visit) openToManage(t upstream.Target) (session.Connection, error) {
+	c, err := v.open(t)
+	return c, cmp.Or(err, t.Server.MayManage(v.who))
+}
 
 // redirect keeps the access log from printing a Location that holds a state or a code.
 func (v *visit) redirect(location string) error {
 	status := http.StatusSeeOther
-	if !strings.HasPrefix(location, v.url("")) {
+	if !strings.HasPrefix(location, v.h.catalog.RouteURL("")) {
 		skipAccessLog(v.r)
 		if v.r.Method == http.MethodGet {
 			status = http.StatusFound
@@ -159,16 +183,17 @@ func (v *visit) redirect(location string) error {
 	return nil
 }
 
+// done takes a browser back to the connections page, and tells a script 204.
+func (v *visit) done(query string) error {
+	if accepts(v.r, "text/html") || strings.HasPrefix(v.r.Header.Get("Content-Type"), "application/x-www-form-urlencoded") && v.r.Header.Get("Origin") != "" {
+		return v.redirect(v.h.catalog.RouteURL("") + query)
+	}
+	v.w.WriteHeader(http.StatusNoContent)
+	return nil
+}
+
 func skipAccessLog(r *http.Request) { caddyhttp.SetVar(r.Context(), caddyhttp.LogSkipVar, true) }
 
 func accepts(r *http.Request, mediaType string) bool {
 	return strings.Contains(strings.ToLower(strings.Join(r.Header.Values("Accept"), ",")), mediaType)
-}
-
-func writeJSON(w http.ResponseWriter, status int, v any) {
-	w.Header().Set("Content-Type", "application/json")
-	w.WriteHeader(status)
-	encoder := json.NewEncoder(w)
-	encoder.SetEscapeHTML(false)
-	_ = encoder.Encode(v) // fails only if the caller has left
 }

@@ -4,17 +4,20 @@ import (
 	"bytes"
 	"cmp"
 	"context"
-	"crypto/sha256"
-	"encoding/binary"
-	"encoding/hex"
 	"errors"
 	"fmt"
+	"sync/atomic"
 	"time"
 
+	"github.com/caddyserver/certmagic"
+
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/admin"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/seal"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/task"
 )
 
-// This file is the stored format. Under mcp_oauth/v1/<shard>/<owner>/<name>/:
+// This file is the stored format. Under mcp_oauth/v1/<shard>/<holder>/<name>/:
 //
 //	g<G>.ended            a disconnect ended generation G
 //	g<G>.t<T>.ended       a takeover ended term T
@@ -29,49 +32,36 @@ const (
 	bellKey     = storageRoot + "/bell"
 )
 
-// ownerID groups the records of one person.
-type ownerID [16]byte
-
-// recordID names a record. It is made of hashes, as backends use keys as paths.
-type recordID struct {
-	owner ownerID
-	name  [16]byte
+// store is the record.Store that one config makes of Caddy's storage.
+type store struct {
+	shared  *stores
+	storage certmagic.Storage
+	keys    *seal.Ring
+	retired atomic.Bool  // its config has been replaced
+	calls   task.Counter // that are running on storage
 }
 
-// hashOf is unambiguous: each part is preceded by its length.
-func hashOf(parts ...string) [16]byte {
-	buf := make([]byte, 0, 256)
-	for _, part := range parts {
-		buf = append(binary.AppendUvarint(buf, uint64(len(part))), part...)
-	}
-	sum := sha256.Sum256(buf)
-	return [16]byte(sum[:])
+var _ admin.Store = (*store)(nil)
+
+func (s *store) Keys() *seal.Ring         { return s.current().keys }
+func (s *store) Path(id record.ID) string { return recordDir(id) }
+
+func shardDir(shard byte) string { return fmt.Sprintf("%s/%02x", storageRoot, shard) }
+func holderDir(holder record.HolderID) string {
+	return shardDir(holder.Shard()) + "/" + holder.String()
 }
-
-// parseHash reads one segment of a key.
-func parseHash(text string) (hash [16]byte, ok bool) {
-	raw, err := hex.DecodeString(text)
-	copy(hash[:], raw)
-	return hash, err == nil && len(raw) == len(hash)
-}
-
-func (o ownerID) String() string   { return hex.EncodeToString(o[:]) }
-func (o ownerID) dir() string      { return shardDir(o[0]) + "/" + o.String() }
-func (id recordID) dir() string    { return fmt.Sprintf("%s/%x", id.owner.dir(), id.name) }
-func (id recordID) String() string { return fmt.Sprintf("%s-%x", id.owner, id.name) }
-
-func shardDir(shard byte) string     { return fmt.Sprintf("%s/%02x", storageRoot, shard) }
+func recordDir(id record.ID) string  { return fmt.Sprintf("%s/%x", holderDir(id.Holder), id.Name) }
 func shardBellKey(shard byte) string { return fmt.Sprintf("%s/bells/%02x", storageRoot, shard) }
 
 // position is one version of one record.
 type position struct {
-	id             recordID
+	id             record.ID
 	gen, term, rev uint64
 }
 
-func (p position) genEndKey() string { return fmt.Sprintf("%s/g%d.ended", p.id.dir(), p.gen) }
+func (p position) genEndKey() string { return fmt.Sprintf("%s/g%d.ended", recordDir(p.id), p.gen) }
 func (p position) termKey(suffix string) string {
-	return fmt.Sprintf("%s/g%d.t%d.%s", p.id.dir(), p.gen, p.term, suffix)
+	return fmt.Sprintf("%s/g%d.t%d.%s", recordDir(p.id), p.gen, p.term, suffix)
 }
 func (p position) termEndKey() string { return p.termKey("ended") }
 func (p position) recordKey() string  { return p.termKey("record") }
@@ -93,60 +83,69 @@ func (p position) before(q position) bool {
 // tombstone is not empty, as some backends take an empty value for none.
 var tombstone = []byte("ended")
 
-// record is what is sealed under a record key. One of its parts is in use.
-type record struct {
-	Revision uint64    `json:"revision"`
-	Updated  time.Time `json:"updated"`
-	Gateway  string    `json:"gateway"` // the public URL of its first writer
+// envelope is the JSON that is sealed under a record key.
+type envelope struct {
+	Revision uint64 `json:"revision"`
+	record.Record
+}
 
-	Session      session      `json:"session,omitzero"`
-	Person       person       `json:"person,omitzero"`
-	Registration registration `json:"registration,omitzero"`
-	SigningKey   string       `json:"signing_key,omitempty"`
-
+// version is a record and where it was read.
+type version struct {
+	record.Record
 	at        position
-	stored    bool // false for a record that nobody has written
 	inherited bool // from an earlier term
-	sealedBy  seal.KeyID
 }
 
-// read returns the current version of a record. It takes no lock.
-func (s *store) read(ctx context.Context, id recordID) (record, error) {
-	return s.readFrom(ctx, position{id: id})
+func (s *store) Read(ctx context.Context, id record.ID) (record.Record, error) {
+	v, err := s.read(ctx, position{id: id})
+	return v.Record, err
 }
 
-// readFrom is read for a record known to have reached from.
-func (s *store) readFrom(ctx context.Context, from position) (record, error) {
+func (s *store) Generation(ctx context.Context, id record.ID, reached uint64) (uint64, error) {
+	found, err := s.find(ctx, position{id: id, gen: reached})
+	return found.at.gen, err
+}
+
+// read returns the current version of a record that is known to have reached from.
+func (s *store) read(ctx context.Context, from position) (version, error) {
 	found, err := s.find(ctx, from)
 	if err != nil {
-		return record{}, err
+		return version{}, err
 	}
-	r := record{at: found.at, stored: found.box != nil, inherited: found.under != found.at}
-	if r.stored {
-		// The key is the label, so a box that is copied elsewhere does not open.
-		if r.sealedBy, err = s.backend().keys.Open(found.under.recordKey(), found.box, &r); err != nil {
-			return record{at: found.at}, fmt.Errorf("the stored record %w", err)
-		}
-	}
-	if !r.inherited { // else it begins this term as revision 0
-		r.at.rev = r.Revision
-	}
-	return r, nil
+	return found.open(s.Keys())
 }
 
 // sealedRecord is a record before it is opened.
 type sealedRecord struct {
 	at    position // the current term
 	under position // the term whose key holds box
-	box   []byte
+	box   []byte   // nil if nothing is stored
 }
 
-// find loads the record of the current term. The load stands only if that term
-// turns out not to have ended by the time it was over.
+func (found sealedRecord) open(keys *seal.Ring) (v version, err error) {
+	var opened envelope
+	if found.box != nil {
+		// The storage key is the label, so a box that is copied elsewhere does not open.
+		if opened.SealedBy, err = keys.Open(found.under.recordKey(), found.box, &opened); err != nil {
+			opened, err = envelope{}, fmt.Errorf("the stored record %w", err)
+		}
+	}
+	v = version{opened.Record, found.at, found.under != found.at}
+	v.Stored, v.Generation, v.Term = found.box != nil, found.at.gen, found.at.term
+	if !v.inherited { // an inherited record begins its new term as revision 0
+		v.at.rev = opened.Revision
+	}
+	return v, err
+}
+
+// find loads the record of the current term. It checks afterwards that the term
+// has not ended, and if it has, tries again in a later one.
 //
-// That a term has no record of its own has to be seen twice. The first time, an
-// outage may have ended just before its absences were confirmed, or the term
-// may have got a record and the earlier one been pruned.
+// If the term seems to have no record of its own, find believes that only when a
+// second try agrees. The first may be wrong in two ways. The backend may have
+// reported a failed read as absent, and recovered before that could be noticed.
+// Or the term may have got its record, and the earlier one been pruned, between
+// the loads of the two.
 func (s *store) find(ctx context.Context, from position) (sealedRecord, error) {
 	var last sealedRecord
 	at := from.inTerm(from.term)
@@ -156,7 +155,7 @@ func (s *store) find(ctx context.Context, from position) (sealedRecord, error) {
 			return found, err
 		}
 		now, err := s.locate(ctx, at)
-		if firstUse && errors.Is(err, errNewBell) {
+		if firstUse && errors.Is(err, errBellWasAbsent) {
 			firstUse = false
 			continue
 		}
@@ -192,7 +191,8 @@ func (s *store) locate(ctx context.Context, at position) (position, error) {
 	return at, s.confirmAbsences(ctx)
 }
 
-// firstAbsent searches a run of tombstones by doubling, then halving.
+// firstAbsent returns the first number, from a given one on, whose key is not
+// stored. Tombstones have no gaps, so it can search by doubling, then halving.
 func (s *store) firstAbsent(ctx context.Context, from uint64, key func(uint64) string) (uint64, error) {
 	low, high := from, from // all below low exist
 	for bounded := false; !bounded || low < high; {
@@ -215,10 +215,8 @@ func (s *store) firstAbsent(ctx context.Context, from uint64, key func(uint64) s
 	return low, nil
 }
 
-// write seals r under its position's key.
-func (s *store) write(ctx context.Context, r *record) error {
-	keys := s.backend().keys
-	r.Revision, r.Updated, r.Gateway = r.at.rev, time.Now().UTC(), cmp.Or(r.Gateway, s.gateway)
-	r.stored, r.inherited, r.sealedBy = true, false, keys.First()
-	return s.put(ctx, r.at.recordKey(), keys.Seal(r.at.recordKey(), r))
+// write seals v under its position's key.
+func (s *store) write(ctx context.Context, v *version) error {
+	v.Updated, v.Gateway = time.Now().UTC(), cmp.Or(v.Gateway, s.shared.key.gateway)
+	return s.put(ctx, v.at.recordKey(), s.Keys().Seal(v.at.recordKey(), envelope{v.at.rev, v.Record}))
 }

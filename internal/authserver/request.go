@@ -6,6 +6,8 @@ import (
 	"regexp"
 	"strings"
 
+	"github.com/go-json-experiment/json/jsontext"
+
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/oauth"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/seal"
 )
@@ -25,6 +27,8 @@ type ClientInfo struct {
 	Publisher   string `json:"publisher,omitempty"` // the host of its metadata document
 	Destination string `json:"destination"`
 	Public      bool   `json:"public,omitempty"`
+
+	Unknown jsontext.Value `json:",embed"` // what a later version has stored
 }
 
 const maxState = 4096

@@ -5,6 +5,8 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/go-json-experiment/json/jsontext"
 )
 
 // Challenge is what a server's WWW-Authenticate headers ask for.
@@ -12,6 +14,8 @@ type Challenge struct {
 	Metadata []string `json:"metadata,omitempty"` // resource_metadata URLs, in order
 	Scopes   []string `json:"scopes,omitempty"`
 	Error    string   `json:"error,omitempty"`
+
+	Unknown jsontext.Value `json:",embed"` // what a later version has stored
 }
 
 const maxMetadataURLs = 4

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/go-json-experiment/json/jsontext"
 	"golang.org/x/oauth2"
 )
 
@@ -22,6 +23,8 @@ type Grant struct {
 
 	// BareRefresh records that the provider refuses resource on a refresh.
 	BareRefresh bool `json:"bare_refresh,omitempty"`
+
+	Unknown jsontext.Value `json:",embed"` // what a later version has stored
 }
 
 // Token returns the grant's tokens, which are empty until it is given. The

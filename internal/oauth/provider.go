@@ -8,6 +8,8 @@ import (
 	"net/url"
 	"slices"
 	"strings"
+
+	"github.com/go-json-experiment/json/jsontext"
 )
 
 // Provider is an authorization server.
@@ -17,6 +19,8 @@ type Provider struct {
 	// claim another provider's by naming it.
 	Issuer   string   `json:"issuer"`
 	Metadata Document `json:"metadata"`
+
+	Unknown jsontext.Value `json:",embed"` // what a later version has stored
 }
 
 // CallbackIssuer is the iss that the provider's callbacks should carry.
@@ -38,9 +42,13 @@ func (p Provider) ReadsClientMetadata() bool {
 // Revokes reports whether the provider offers revocation.
 func (p Provider) Revokes() bool { return p.Metadata.word("revocation_endpoint") != "" }
 
-// OffersOfflineAccess reports whether the provider knows that scope.
-func (p Provider) OffersOfflineAccess() bool {
-	return p.Metadata.lists("scopes_supported", OfflineAccess)
+// WithOfflineAccess adds the scope that asks for a refresh token, where the
+// provider knows it. Alone, it would take the place of the provider's default scopes.
+func (p Provider) WithOfflineAccess(scopes []string) (all []string, added bool) {
+	if scopes == nil || !p.Metadata.lists("scopes_supported", OfflineAccess) || slices.Contains(scopes, OfflineAccess) {
+		return scopes, false
+	}
+	return append(scopes, OfflineAccess), true
 }
 
 // isEntra also recognises Entra's national clouds, by fields that only it publishes.
@@ -157,19 +165,19 @@ func (w *walk) confirmIssuer(ctx context.Context, asked string, doc Document) (P
 		Origin(cmp.Or(doc.word("authorization_endpoint"), origin)) == origin
 	switch {
 	case w.Issuer == "" && atHome:
-		return Provider{Canonical(asked), doc}, nil
+		return Provider{Issuer: Canonical(asked), Metadata: doc}, nil
 	case w.Issuer == "":
 		return Provider{}, refused("the metadata of %s names another issuer, %[2]s; if you trust that, add `issuer %[2]s`",
 			Redact(asked), Redact(named)).fixedBy("issuer", named)
 	case atHome && namesIssuer(asked, w.Issuer):
-		return Provider{Canonical(w.Issuer), doc}, nil
+		return Provider{Issuer: Canonical(w.Issuer), Metadata: doc}, nil
 	case !namesIssuer(w.Issuer, named):
 		return Provider{}, refused("the server uses the provider %s, but `issuer` is %s; correct `issuer`, and the client that goes with it",
 			Redact(named), Redact(w.Issuer))
 	}
 	// Anyone can write the pinned name into a document. Where it sends
 	// credentials away from the issuer, the issuer's own document counts instead.
-	pinned := Provider{Canonical(w.Issuer), doc}
+	pinned := Provider{Issuer: Canonical(w.Issuer), Metadata: doc}
 	hosted := func(field string) bool { return Origin(cmp.Or(doc.word(field), w.Issuer)) == Origin(w.Issuer) }
 	if origin == Origin(w.Issuer) || hosted("token_endpoint") && hosted("revocation_endpoint") && hosted("registration_endpoint") {
 		return pinned, nil

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/go-json-experiment/json/jsontext"
 	"github.com/modelcontextprotocol/go-sdk/oauthex"
 )
 
@@ -30,6 +31,8 @@ type Client struct {
 
 	Key   crypto.Signer `json:"-"` // for AuthJWT
 	KeyID string        `json:"-"`
+
+	Unknown jsontext.Value `json:",embed"` // what a later version has stored
 }
 
 // Expired reports whether the provider said that the secret ends before t.

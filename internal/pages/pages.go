@@ -1,4 +1,5 @@
-// Package pages renders the gateway's HTML. Pages run no script and load nothing.
+// Package pages renders what the gateway itself says: HTML for people, with one
+// template for each page, and JSON for programs. Pages run no script and load nothing.
 package pages
 
 import (
@@ -39,6 +40,15 @@ func render(w http.ResponseWriter, status int, name string, data any) {
 	h.Set("X-Frame-Options", "DENY")
 	w.WriteHeader(status)
 	_ = templates.ExecuteTemplate(w, name, data) // fails only if the browser has left
+}
+
+// WriteJSON answers a program.
+func WriteJSON(w http.ResponseWriter, status int, v any) {
+	w.Header().Set("Content-Type", "application/json")
+	w.WriteHeader(status)
+	encoder := json.NewEncoder(w)
+	encoder.SetEscapeHTML(false)
+	_ = encoder.Encode(v) // fails only if the caller has left
 }
 
 // Problem says what went wrong and what to do next.

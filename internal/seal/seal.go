@@ -11,13 +11,13 @@ import (
 	"crypto/rand"
 	"crypto/sha256"
 	"encoding/base64"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"slices"
 	"strings"
 	"sync/atomic"
 
+	jsonv1 "github.com/go-json-experiment/json/v1"
 	"golang.org/x/crypto/chacha20poly1305"
 )
 
@@ -89,9 +89,10 @@ func (r *Ring) First() KeyID { return r.keys.Load().ids[0] }
 // Has reports whether the ring holds the key.
 func (r *Ring) Has(id KeyID) bool { return slices.Contains(r.keys.Load().ids, id) }
 
-// Seal encrypts the JSON form of v under the first key.
+// Seal encrypts the JSON form of v under the first key. That form is the one
+// of encoding/json, except that the tag `json:",embed"` is understood.
 func (r *Ring) Seal(label string, v any) []byte {
-	plain, err := json.Marshal(v)
+	plain, err := jsonv1.Marshal(v)
 	if err != nil {
 		panic(err) // callers seal only plain data
 	}
@@ -114,7 +115,7 @@ func (r *Ring) Open(label string, box []byte, v any) (KeyID, error) {
 		return id, fmt.Errorf("%w: it was sealed with a key that is not in encryption_key", ErrUnreadable)
 	}
 	plain, err := keys.ciphers[i].Open(nil, box[nonceAt:headerSize], box[headerSize:], []byte(label))
-	if err != nil || json.Unmarshal(plain, v) != nil {
+	if err != nil || jsonv1.Unmarshal(plain, v) != nil {
 		return id, fmt.Errorf("%w: it is damaged or belongs elsewhere", ErrUnreadable)
 	}
 	return id, nil

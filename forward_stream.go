@@ -1,0 +1,63 @@
+package mcpoauth
+
+import (
+	"context"
+	"net/http"
+	"time"
+
+	"github.com/caddyserver/caddy/v2"
+
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/signin"
+)
+
+// streamTerms ends a stream with whatever let its request in: the session, the
+// client's approval, or the person.
+type streamTerms struct {
+	store   *store
+	session record.Watch
+
+	signIn *signin.Service
+	token  *signin.Token // nil for a caller without a gateway token
+
+	// person is the caller's own record, which `remove` ends. It is needed only
+	// where neither the session nor an approval is the caller's.
+	person *record.Watch
+
+	listening bool // the stream would never end by itself
+}
+
+// setTerms comes before the request is sent. The reply may be long in coming,
+// and a removal in that time must count.
+func (x *mcpCall) setTerms(ctx context.Context) (err error) {
+	x.terms = streamTerms{
+		store: x.h.store, signIn: x.h.signIn, token: x.token,
+		listening: x.r.Method == http.MethodGet || first(x.r.Header["Mcp-Method"]) == "subscriptions/listen",
+	}
+	if x.token == nil && x.conn.Server.Shared() {
+		x.terms.person, err = record.WatchNow(ctx, x.h.store, x.conn.PersonID())
+	}
+	return err
+}
+
+// Abandoned ends a stream that would hold up the exit for ever, or that no
+// disconnect could reach any more.
+func (t *streamTerms) Abandoned() bool {
+	return t.listening && (caddy.Exiting() || t.store.orphaned())
+}
+
+func (t *streamTerms) Revoked(now time.Time) (revoked bool, err error) {
+	ctx := context.Background()
+	switch {
+	case t.store.orphaned(): // its storage may be closed
+		return false, nil
+	case t.token != nil:
+		revoked, err = t.signIn.Revoked(ctx, t.token, now)
+	case t.person != nil:
+		revoked, err = t.person.Ended(ctx, t.store, now)
+	}
+	if revoked || err != nil {
+		return revoked, err
+	}
+	return t.session.Ended(ctx, t.store, now)
+}

@@ -1,0 +1,192 @@
+package admin
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/person"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/seal"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/session"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/upstream"
+)
+
+const (
+	scanWorkers      = 16
+	progressInterval = time.Second
+)
+
+// vault is the gateways that share one storage.
+type vault []*Gateway
+
+// vaultsOf returns them in the same order on every node, so that any can continue a listing.
+func vaultsOf(gateways []*Gateway) (vaults []vault) {
+	slices.SortFunc(gateways, func(a, b *Gateway) int {
+		return cmp.Or(cmp.Compare(a.StorageID, b.StorageID), cmp.Compare(a.Catalog.PublicURL, b.Catalog.PublicURL))
+	})
+	for i, g := range gateways {
+		if i == 0 || g.StorageID != gateways[i-1].StorageID {
+			vaults = append(vaults, nil)
+		}
+		vaults[len(vaults)-1] = append(vaults[len(vaults)-1], g)
+	}
+	return vaults
+}
+
+// entry is a record, opened by the gateway that answers for it.
+type entry struct {
+	record.Record
+	id         record.ID
+	by         *Gateway
+	unreadable error
+
+	session      session.Session
+	person       person.Person
+	registration session.Registration
+}
+
+// open returns an error only if storage fails.
+func (g *Gateway) open(ctx context.Context, id record.ID) (e entry, err error) {
+	e = entry{id: id, by: g}
+	if e.Record, err = g.Store.Read(ctx, id); err == nil {
+		var errs [3]error
+		e.session, errs[0] = session.Part.In(e.Record)
+		e.person, errs[1] = person.Part.In(e.Record)
+		e.registration, errs[2] = session.RegistrationPart.In(e.Record)
+		err = cmp.Or(errs[:]...)
+	}
+	switch {
+	case errors.Is(err, seal.ErrUnreadable):
+		e.unreadable = err
+	case !errors.Is(err, record.ErrNewer): // such a record looks empty, and so is left alone
+		return e, err
+	}
+	return e, nil
+}
+
+// open prefers the gateway that wrote the record, then any whose keys open it.
+func (v vault) open(ctx context.Context, id record.ID) (best entry, err error) {
+	for _, g := range v {
+		e, err := g.open(ctx, id)
+		switch readable := e.unreadable == nil; {
+		case err != nil, readable && (!e.Stored || e.Gateway == g.Catalog.PublicURL):
+			return e, err
+		case best.by == nil || readable && best.unreadable != nil:
+			best = e
+		}
+	}
+	return best, nil
+}
+
+// entries returns all of a holder's records, in order of name.
+func (v vault) entries(ctx context.Context, holder record.HolderID) ([]entry, error) {
+	ids, err := v[0].Store.Records(ctx, holder)
+	if err != nil {
+		return nil, err
+	}
+	entries := make([]entry, len(ids))
+	for i, id := range ids {
+		if entries[i], err = v.open(ctx, id); err != nil {
+			return nil, err
+		}
+	}
+	return entries, nil
+}
+
+// entriesOfAll is entries for several holders at once.
+func (v vault) entriesOfAll(ctx context.Context, holders []record.HolderID) ([]entry, error) {
+	found := make([][]entry, len(holders))
+	reads, ctx := errgroup.WithContext(ctx)
+	reads.SetLimit(scanWorkers)
+	for i, holder := range holders {
+		reads.Go(func() (err error) {
+			found[i], err = v.entries(ctx, holder)
+			return err
+		})
+	}
+	err := reads.Wait()
+	return slices.Concat(found...), err
+}
+
+// connection returns the way to an entry's session, if the config still has it.
+func (v vault) connection(e entry) (session.Connection, bool) {
+	ses := &e.session
+	for _, g := range v {
+		if s := g.Catalog.Server(ses.Server); s != nil {
+			if c := g.Sessions.Connection(ses.Identity, upstream.Target{Server: s, Account: ses.Account}); c.ID == e.id && s.Shared() == (ses.Actor == "") {
+				return c, true
+			}
+		}
+	}
+	return session.Connection{}, false
+}
+
+// eachOf visits a holder's records on every storage.
+func (a *call) eachOf(holder record.HolderID, t *tally, visit func(vault, entry)) {
+	for _, v := range a.vaults {
+		entries, err := v.entries(a.r.Context(), holder)
+		t.ok(err)
+		eachEntry(entries, func(e entry) { visit(v, e) })
+	}
+}
+
+// sweep visits every record, a shard at a time, and tells its progress. It
+// leaves out those of a gateway that this config does not have, unless the
+// operator names it: that one may be running elsewhere, with other keys and servers.
+func (a *call) sweep(t *tally, visit func(context.Context, vault, entry)) {
+	ctx, told := a.r.Context(), time.Now()
+	named := strings.TrimRight(a.params.Get("gateway"), "/")
+	for i, v := range a.vaults {
+		shards, err := v[0].Store.Shards(ctx)
+		t.ok(err)
+		for done, shard := range shards {
+			if time.Since(told) > progressInterval {
+				a.tell(http.StatusOK, Progress{Percent: (100*i + 100*done/len(shards)) / len(a.vaults), Counts: t.counts})
+				told = time.Now()
+			}
+			holders, err := v[0].Store.Holders(ctx, shard)
+			var entries []entry
+			if err == nil {
+				entries, err = v.entriesOfAll(ctx, holders)
+			}
+			if !t.ok(err) {
+				break
+			}
+			eachEntry(entries, func(e entry) {
+				if e.Gateway != "" && e.Gateway != e.by.Catalog.PublicURL && e.Gateway != named {
+					t.add("other_gateway_kept")
+				} else {
+					visit(ctx, v, e)
+				}
+			})
+		}
+	}
+}
+
+func eachEntry(entries []entry, visit func(entry)) {
+	var visits errgroup.Group
+	visits.SetLimit(scanWorkers)
+	for _, e := range entries {
+		visits.Go(func() error {
+			visit(e)
+			return nil
+		})
+	}
+	_ = visits.Wait()
+}
+
+// failure adds to an error, if there is one, which record it is about.
+func (e entry) failure(err error) error {
+	if err != nil {
+		return fmt.Errorf("%s: %w", e.by.Store.Path(e.id), err)
+	}
+	return nil
+}

@@ -1,0 +1,123 @@
+// Package person is the stored list of someone's named accounts and approved
+// clients. Both sessions and sign-in edit it, so it is a package of its own.
+package person
+
+import (
+	"fmt"
+	"net/http"
+	"slices"
+
+	"github.com/go-json-experiment/json/jsontext"
+
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/authserver"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/pages"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
+)
+
+// Part is where a record holds a person.
+const Part = record.Part[Person]("person")
+
+// ID names the record of a person at the gateway with that public URL.
+func ID(holder record.HolderID, gateway string) record.ID {
+	return record.ID{Holder: holder, Name: record.Hash("person", gateway)}
+}
+
+// Person is what the gateway stores about someone, apart from their sessions.
+type Person struct {
+	record.Identity
+	Accounts  []string   `json:"accounts,omitempty"` // as <server>@<account>
+	Approvals []Approval `json:"approvals,omitempty"`
+
+	Unknown jsontext.Value `json:",embed"`
+}
+
+// Approval is a person's consent that one client may use one connection.
+type Approval struct {
+	authserver.TicketBook
+	Connection string   `json:"connection"`
+	Session    string   `json:"session"` // the ID of its record, which changes with the server's URL or grant type
+	SignIn     Snapshot `json:"seen"`
+
+	// Clients try a refresh before they authorize again, so refreshes have to
+	// fail once the connection needs a login. These tell when.
+	WasConnected bool    `json:"needs_grant,omitempty"` // at the time of the approval, and by a login that the person can repeat
+	StaleLogin   *string `json:"stale_login,omitempty"` // the login under which the client was last challenged
+
+	Repairs int `json:"repairs,omitempty"` // how many challenges in a row led to this approval
+
+	Unknown jsontext.Value `json:",embed"`
+}
+
+// Snapshot is what authenticate had established when a person approved a client.
+//
+// Whatever the allow rule reads has an entry, even if it was absent then. That
+// tells "was absent" from "was not looked at", which a rule such as "not in
+// this group" must not take for the same.
+type Snapshot struct {
+	Header       http.Header       `json:"header,omitempty"`
+	Placeholders map[string]string `json:"placeholders,omitempty"`
+
+	Unknown jsontext.Value `json:",embed"`
+}
+
+// Handle is the same for all approvals of one client for one connection.
+func (a *Approval) Handle() string {
+	return fmt.Sprintf("%x", record.Hash(a.Client.Digest, a.Connection))
+}
+
+// MaxApprovals bounds a person's record.
+const MaxApprovals = 500
+
+// Approve adds an approval. Expired ones go, and at the limit the one longest unused.
+func (p *Person) Approve(a Approval) {
+	p.Drop((*Approval).Expired)
+	if len(p.Approvals) >= MaxApprovals {
+		unused := slices.MinFunc(p.Approvals, func(a, b Approval) int { return a.Rotated.Compare(b.Rotated) })
+		p.Drop(func(a *Approval) bool { return a.ID == unused.ID })
+	}
+	p.Approvals = append(p.Approvals, a)
+}
+
+// Approval returns the approval with the ID, or nil.
+func (p *Person) Approval(id string) *Approval {
+	if i := slices.IndexFunc(p.Approvals, func(a Approval) bool { return a.ID == id }); i >= 0 {
+		return &p.Approvals[i]
+	}
+	return nil
+}
+
+// Drop removes approvals and returns them.
+func (p *Person) Drop(which func(*Approval) bool) (dropped []Approval) {
+	p.Approvals = slices.DeleteFunc(p.Approvals, func(a Approval) bool {
+		if !which(&a) {
+			return false
+		}
+		dropped = append(dropped, a)
+		return true
+	})
+	return dropped
+}
+
+// Clients describes each client and connection once, however often it was
+// approved. A client's handle, appended to forgetURL, is where to revoke it.
+func (p *Person) Clients(forgetURL string) []pages.Client {
+	var clients []pages.Client
+	seen := map[string]int{}
+	for _, a := range p.Approvals {
+		if a.Expired() {
+			continue
+		}
+		i, ok := seen[a.Handle()]
+		if !ok {
+			i, seen[a.Handle()] = len(clients), len(clients)
+			clients = append(clients, pages.Client{
+				Name: a.Client.Name, Destination: a.Client.Destination, Connection: a.Connection,
+				Approved: a.Approved, RevokeURL: forgetURL + a.Handle(),
+			})
+		}
+		if a.Rotated.After(clients[i].Used) {
+			clients[i].Used = a.Rotated
+		}
+	}
+	return clients
+}

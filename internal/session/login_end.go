@@ -1,0 +1,135 @@
+package session
+
+import (
+	"context"
+	"crypto/rand"
+	"net/http"
+
+	"go.uber.org/zap"
+
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/oauth"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/telemetry"
+)
+
+// Verify returns why a callback does not belong to the pending login, which is
+// nil if there is none. It may run several times.
+type Verify func(pending *Login) error
+
+// take is the edit that removes the pending login, if verify accepts it.
+// errorCode is what the provider said instead of giving a code, if anything.
+func take(verify Verify, errorCode string, taken **Login) func(*Session) error {
+	return func(ses *Session) error {
+		if err := verify(ses.Pending); err != nil {
+			return err
+		}
+		ses.learnFrom(ses.Pending, errorCode)
+		*taken, ses.Pending = ses.Pending, nil
+		return nil
+	}
+}
+
+// CompleteLogin takes the pending login, redeems its code and stores the tokens.
+// Once it has the login, it goes on whether or not its caller waits.
+func (c Connection) CompleteLogin(ctx context.Context, code string, verify Verify) (*Login, error) {
+	return detach(ctx, c.manager.Tasks, func() (l *Login, err error) {
+		owned, ses, err := c.own(ctx, take(verify, "", &l))
+		if err == nil {
+			err = owned.Save(ses) // first, so that no code is ever redeemed twice
+		}
+		if err != nil {
+			return nil, err
+		}
+		return l, c.redeem(context.Background(), owned, ses, l, code)
+	})
+}
+
+func (c Connection) redeem(ctx context.Context, owned record.Owned[Session], before Session, l *Login, code string) error {
+	asked, _ := l.Grant.Usable(c.Server)
+	g, err := c.Server.HTTP.Exchange(ctx, asked, code, l.Verifier, c.Server.CallbackURL)
+	if err != nil {
+		_ = owned.Release(before) // it is saved already
+		return c.redeemFailed(ctx, l, err)
+	}
+	id := rand.Text()
+	err = c.commitTokens(owned, g, func(ses *Session) error {
+		switch ses.LoginID {
+		case id: // a save that seemed to fail has landed, and may have been refreshed since
+		case before.LoginID:
+			ses.Grant, ses.LoginID, ses.TokenID, ses.ConnectedBy = l.Grant.followedBy(g), id, id, c.Caller.Actor
+			ses.Challenge, ses.InVain, ses.Failing, ses.Rejecting = nil, nil, Backoff{}, Backoff{}
+		default:
+			return problem.New(http.StatusConflict, "A later login has taken this one's place.")
+		}
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	c.reportLogin(g)
+
+	// Nodes may have cached an earlier login's token. That holds after a disconnect
+	// too, which may have failed before it told them.
+	if before.LoginID != "" || owned.Generation() > 0 {
+		return c.manager.Store.Invalidate(ctx, c.ID.Holder)
+	}
+	_, _ = c.load(ctx) // spares the first request a read
+	return nil
+}
+
+func (c Connection) reportLogin(g oauth.Grant) {
+	renewable := g.Token().RefreshToken != ""
+	telemetry.Logins.WithLabelValues(c.Server.Name, "ok").Inc()
+	c.manager.Log.Audit("connect", c.subject(), zap.Strings("scopes", g.Scopes()), zap.Bool("refresh_token", renewable))
+	if !renewable && g.Lifetime() > 0 {
+		c.manager.Log.Warn("the provider gave no refresh token, so this connection ends with its access token", c.subject().With()...)
+	}
+}
+
+func (c Connection) redeemFailed(ctx context.Context, l *Login, failure error) error {
+	telemetry.Logins.WithLabelValues(c.Server.Name, "failed").Inc()
+	p := problem.LoginFailed("The provider did not exchange the code: %v. A new login is needed.", failure)
+	switch {
+	case oauth.Is(failure, oauth.Outage):
+		p.Status = http.StatusBadGateway
+	case oauth.Is(failure, oauth.DeadClient) && l.Grant.ClientDigest != "":
+		p.Message += " The operator should check `client_id`, `client_secret` and `token_auth_method`."
+	case oauth.Is(failure, oauth.DeadClient):
+		c.forgetRegistration(ctx, l.Grant)
+	}
+	return p
+}
+
+// AbandonLogin takes the pending login, for which the provider sent an error instead of a code.
+func (c Connection) AbandonLogin(ctx context.Context, errorCode string, verify Verify) (l *Login, err error) {
+	if _, err := c.change(ctx, take(verify, errorCode, &l)); err != nil {
+		return nil, err
+	}
+	if errorCode == "invalid_client" || errorCode == "unauthorized_client" {
+		c.forgetRegistration(ctx, l.Grant)
+	}
+	if !l.OfflineMayBeToBlame(errorCode) {
+		telemetry.Logins.WithLabelValues(c.Server.Name, "denied").Inc()
+	}
+	return l, nil
+}
+
+// OfflineMayBeToBlame reports whether the login is worth repeating with LoginOptions.NoOffline.
+func (l *Login) OfflineMayBeToBlame(errorCode string) bool {
+	return errorCode == "invalid_scope" && l.AddedOffline
+}
+
+// learnFrom keeps the next login from failing in the way that l did.
+func (ses *Session) learnFrom(l *Login, errorCode string) {
+	badScope := errorCode == "invalid_scope" && !l.AddedOffline
+	switch {
+	case badScope && ses.Grant == nil:
+		ses.Wanted, ses.Challenge = nil, nil
+	case badScope:
+		ses.InVain = oauth.Union(ses.InVain, oauth.Missing(ses.Wanted, ses.Grant.Asked, ses.Grant.Scopes()))
+		ses.Wanted = oauth.Missing(ses.Wanted, ses.InVain)
+	case errorCode == "access_denied" && ses.Grant != nil: // the person would rather keep what they have
+		ses.Wanted = oauth.Missing(ses.Wanted, oauth.Missing(ses.Wanted, ses.Grant.Asked, ses.Grant.Scopes()))
+	}
+}

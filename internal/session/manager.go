@@ -1,0 +1,50 @@
+// Package session leads from a caller to a good token for a server. It has the
+// stored state of each account, and the rules for logging in, refreshing and
+// disconnecting. It writes to no caller.
+package session
+
+import (
+	"context"
+	"sync"
+
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/task"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/telemetry"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/upstream"
+)
+
+// Manager is one config's way to the sessions.
+type Manager struct {
+	Store   record.Store
+	Memory  *Memory
+	Catalog *upstream.Catalog
+	Tasks   *task.Group
+	Log     *telemetry.Log
+}
+
+// Memory is what a process keeps of a gateway's sessions. It outlives config reloads.
+type Memory struct {
+	credentials record.Cache[record.ID, *Credential]
+	refreshes   task.Shared[*Credential]
+	paces       sync.Map // by server name
+}
+
+// NewMemory returns an empty memory.
+func NewMemory() *Memory {
+	return &Memory{credentials: record.NewCache[record.ID, *Credential](record.MaxCached)}
+}
+
+// Cached returns how many tokens are in memory.
+func (m *Memory) Cached() int { return m.credentials.Len() }
+
+// detach runs work that may get a token, and so must not be cut off by its
+// caller or by the process's exit. The caller waits at most record.MaxWait.
+func detach[T any](ctx context.Context, tasks *task.Group, work func() (T, error)) (T, error) {
+	ctx, cancel := record.WithMaxWait(ctx)
+	defer cancel()
+	tasks.Begin()
+	return task.Run(ctx, func() (T, error) {
+		defer tasks.End()
+		return work()
+	})
+}

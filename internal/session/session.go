@@ -1,0 +1,88 @@
+package session
+
+import (
+	"time"
+
+	"github.com/go-json-experiment/json/jsontext"
+
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/oauth"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/upstream"
+)
+
+// Part is where a record holds a session.
+const Part = record.Part[Session]("session")
+
+// Session is the stored state of one account at one server.
+type Session struct {
+	// These are for listings. What binds a session is the ID of its record.
+	record.Identity
+	Server      string `json:"server"`
+	Account     string `json:"account,omitempty"`
+	URL         string `json:"url"`
+	ConnectedBy string `json:"connected_by,omitempty"`
+
+	Grant   *Grant `json:"grant,omitempty"`
+	Pending *Login `json:"pending,omitempty"`
+
+	// These name the latest login and tokens. They stay when the grant is
+	// cleared, so that a node with unsaved tokens can tell that newer ones came.
+	LoginID string `json:"login_id,omitempty"`
+	TokenID string `json:"token_id,omitempty"`
+
+	// For the next login.
+	Challenge *oauth.Challenge `json:"challenge,omitempty"`
+	Rejected  time.Time        `json:"rejected,omitzero"` // a discovery from before this is not used
+	Wanted    []string         `json:"wanted,omitempty"`  // scopes that calls have needed
+	InVain    []string         `json:"in_vain,omitempty"` // scopes that the provider called invalid
+
+	// Refreshing waits for these, on every node.
+	Failing   Backoff `json:"failing,omitzero"`   // the provider does not refresh
+	Rejecting Backoff `json:"rejecting,omitzero"` // the server rejects even new tokens
+
+	Unknown jsontext.Value `json:",embed"`
+}
+
+// The statuses of a session.
+const (
+	Connected    = "connected"
+	Pending      = "pending"
+	Disconnected = "disconnected"
+)
+
+// Status is what the connections page shows.
+func (ses *Session) Status(s *upstream.Server) string {
+	g, usable := ses.Grant.Usable(s)
+	token := g.Token()
+	spent := expired(token.Expiry, time.Now()) || ses.Rejecting.Active()
+	switch {
+	case usable && !spent, s.GrantType.CanRenew(token):
+		return Connected
+	case ses.Pending.CanComplete(s):
+		return Pending
+	}
+	return Disconnected
+}
+
+// WantsLogin reports whether a login is missing or would mend something.
+func (ses *Session) WantsLogin(s *upstream.Server) bool {
+	return s.GrantType.NeedsLogin() && (ses.Status(s) != Connected || len(oauth.Missing(ses.Wanted, ses.Grant.Asked)) > 0 ||
+		ses.Rejecting.Recent() || ses.Failing.Refused)
+}
+
+// DropAbandoned removes a login that has expired, and empties a session that
+// has never had a token and is no longer in use. It reports whether it changed anything.
+func (ses *Session) DropAbandoned(updated time.Time) (changed bool) {
+	if changed = ses.Pending != nil && time.Now().After(ses.Pending.Expires); changed {
+		ses.Pending = nil
+	}
+	// What a later version has stored may be a credential of another kind.
+	empty := ses.TokenID == "" && ses.Pending == nil && ses.Unknown == nil
+	if ses.Server != "" && empty && (changed || time.Since(updated) > 24*time.Hour) {
+		*ses, changed = Session{}, true
+	}
+	return changed
+}
+
+// expired is false for a token of unknown lifetime, which is used until it is rejected.
+func expired(expiry, now time.Time) bool { return !expiry.IsZero() && !now.Before(expiry) }

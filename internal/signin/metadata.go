@@ -1,0 +1,108 @@
+package signin
+
+import (
+	"net/http"
+	"strings"
+
+	"github.com/modelcontextprotocol/go-sdk/oauthex"
+
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/authserver"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/oauth"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/pages"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/upstream"
+)
+
+// The gateway's scopes say nothing about the provider's. A token is for one
+// connection, whole; moreScope only makes a client authorize again.
+const (
+	gatewayScope = "mcp"
+	moreScope    = "mcp:more"
+)
+
+const (
+	wellKnown        = "/.well-known/"
+	resourceDocument = "oauth-protected-resource"
+)
+
+// Metadata returns the handler for a well-known document, or nil if the path is
+// of none. It takes them wherever clients look: with the public path inserted
+// after the document's name, or put before it.
+func (s *Service) Metadata(path string) http.HandlerFunc {
+	before, after, found := strings.Cut(strings.TrimSuffix(path, "/"), wellKnown)
+	if !found {
+		return nil
+	}
+	name, _, _ := strings.Cut(after, "/")
+	subject, ours := strings.CutPrefix(before+after[len(name):], s.Catalog.Prefix)
+	connection, isMCP := strings.CutPrefix(subject, upstream.MCPPath)
+	if !ours || subject != "" && !isMCP || name != resourceDocument && name != "oauth-authorization-server" && name != "openid-configuration" {
+		return nil
+	}
+	t, known := s.Catalog.Find(connection)
+	if subject == "" {
+		t, known = s.onlyTarget()
+		connection = t.Name()
+	} else if strings.HasSuffix(path, connection+"/") {
+		connection += "/" // the resource is spelt as the client spelt it
+	}
+	return func(w http.ResponseWriter, _ *http.Request) {
+		switch {
+		case name == resourceDocument && known:
+			pages.WriteJSON(w, http.StatusOK, oauthex.ProtectedResourceMetadata{
+				Resource: s.Catalog.PublicURL + upstream.MCPPath + connection, ResourceName: t.Name(), AuthorizationServers: []string{s.Catalog.PublicURL},
+				ScopesSupported: []string{gatewayScope}, BearerMethodsSupported: []string{"header"},
+			})
+		case name != resourceDocument && (subject == "" || known):
+			pages.WriteJSON(w, http.StatusOK, s.serverMetadata())
+		default:
+			pages.WriteJSON(w, http.StatusNotFound, authserver.Errorf("not_found", "there is no such MCP server; their URLs are listed at %s", s.Catalog.RouteURL("")))
+		}
+	}
+}
+
+func (s *Service) serverMetadata() map[string]any {
+	methods := []string{oauth.AuthNone, oauth.AuthPost, oauth.AuthBasic, oauth.AuthJWT}
+	return map[string]any{
+		"issuer":                                s.Catalog.PublicURL,
+		"authorization_endpoint":                s.Catalog.RouteURL("authorize"),
+		"token_endpoint":                        s.Catalog.RouteURL("token"),
+		"registration_endpoint":                 s.Catalog.RouteURL("register"),
+		"revocation_endpoint":                   s.Catalog.RouteURL("revoke"),
+		"scopes_supported":                      []string{gatewayScope},
+		"response_types_supported":              []string{"code"},
+		"response_modes_supported":              []string{"query"},
+		"grant_types_supported":                 authserver.GrantTypes,
+		"code_challenge_methods_supported":      []string{"S256"},
+		"client_id_metadata_document_supported": true,
+
+		"token_endpoint_auth_methods_supported":                 methods,
+		"token_endpoint_auth_signing_alg_values_supported":      authserver.SigningAlgorithms,
+		"revocation_endpoint_auth_methods_supported":            methods,
+		"revocation_endpoint_auth_signing_alg_values_supported": authserver.SigningAlgorithms,
+		"authorization_response_iss_parameter_supported":        true,
+	}
+}
+
+// resourceTarget reads the resource parameter.
+func (s *Service) resourceTarget(resource string) (upstream.Target, error) {
+	t, ok := s.onlyTarget()
+	if !s.namesNoServer(resource) {
+		resource, _, _ = strings.Cut(resource, "?")
+		name, ours := strings.CutPrefix(strings.ReplaceAll(oauth.Canonical(resource), "%40", "@"), s.Catalog.PublicURL+upstream.MCPPath)
+		t, ok = s.Catalog.Find(name)
+		ok = ok && ours
+	}
+	if !ok {
+		return upstream.Target{}, authserver.Errorf(authserver.InvalidTarget, "resource must be the URL of one MCP server, as listed at %s", s.Catalog.RouteURL(""))
+	}
+	return t, nil
+}
+
+func (s *Service) namesNoServer(resource string) bool {
+	return resource == "" || oauth.SameURL(resource, s.Catalog.PublicURL) || oauth.SameURL(resource, s.Catalog.Origin)
+}
+
+// onlyTarget is what a client means who names no server, if there is only one.
+func (s *Service) onlyTarget() (upstream.Target, bool) {
+	return upstream.Target{Server: s.Catalog.Servers[0]}, len(s.Catalog.Servers) == 1
+}
