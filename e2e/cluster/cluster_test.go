@@ -98,14 +98,9 @@ func (c *cluster) equal(what string, got, want int) {
 	}
 }
 
-// eventually waits for a condition, which says what is still wrong.
 func (c *cluster) eventually(condition func() error) {
 	c.Helper()
-	err := condition()
-	for deadline := time.Now().Add(patience); err != nil && time.Now().Before(deadline); err = condition() {
-		time.Sleep(200 * time.Millisecond)
-	}
-	c.check(err)
+	rig.Eventually(c, condition)
 }
 
 // refreshesSent counts what has reached the provider, whatever became of it.
@@ -160,9 +155,5 @@ func (j *job[Result]) expectRunning() {
 
 func (c *cluster) await(what string, done <-chan struct{}) {
 	c.Helper()
-	select {
-	case <-done:
-	case <-time.After(patience):
-		c.Fatalf("waited %s for %s", patience, what)
-	}
+	rig.Await(c, what, done)
 }

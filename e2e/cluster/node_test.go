@@ -6,22 +6,19 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"net/http"
 	"os"
 	"path/filepath"
 	"regexp"
 	"slices"
-	"strconv"
 	"strings"
 	"syscall"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/e2e/internal/rig"
-	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/testbed"
 )
 
 const (
 	oldKey = rig.Key
-	newKey = "YW5vdGhlciBrZXkgdGhhdCBpcyBvbmx5IGEgdGVzdCE="
+	newKey = rig.OtherKey
 )
 
 // node is one Caddy process. Its settings take effect with the next reload.
@@ -102,36 +99,20 @@ func (n *node) beginStop() *job[error] {
 	return stop
 }
 
-func (n *node) admin(path string) string {
-	n.c.Helper()
-	page, err := testbed.NewBrowser("http://"+n.Addr, "").Do(http.MethodGet, path, "", "Connection", "close")
-	if err != nil || page.Status != http.StatusOK {
-		n.c.Fatalf("%s: %v %v", path, page, err)
-	}
-	return page.Body
-}
-
-// metric reads one of the gateway's metrics that have no labels.
 func (n *node) metric(name string) int {
 	n.c.Helper()
-	return n.c.numberAfter("\ncaddy_mcp_oauth_"+name, n.admin("/metrics"))
+	value, err := n.Metric(name)
+	n.c.check(err)
+	return value
 }
 
 func (n *node) goroutines() (count int, stacks string) {
 	n.c.Helper()
-	stacks = n.admin("/debug/pprof/goroutine?debug=1")
-	return n.c.numberAfter("goroutine profile: total", stacks), stacks
-}
-
-func (c *cluster) numberAfter(label, text string) int {
-	c.Helper()
-	match := regexp.MustCompile(label + ` (\d+)\n`).FindStringSubmatch(text)
-	if match == nil {
-		c.Fatalf("no %q in:\n%s", label, text)
-	}
-	number, err := strconv.Atoi(match[1])
-	c.check(err)
-	return number
+	stacks, err := n.Admin("/debug/pprof/goroutine?debug=1")
+	n.c.check(err)
+	_, err = fmt.Sscanf(stacks, "goroutine profile: total %d", &count)
+	n.c.check(err)
+	return count, stacks
 }
 
 func (c *cluster) total(metric string) (sum int) {

@@ -2,14 +2,19 @@ package rig
 
 import (
 	"fmt"
+	"io"
 	"net/http"
 	"os"
 	"path/filepath"
+	"strconv"
 	"strings"
 )
 
-// Key is an encryption_key for tests.
-const Key = "Zm9yIHRlc3RzIG9ubHksIG5ldmVyIGEgc2VjcmV0ISE="
+// Key is an encryption_key for tests, and OtherKey is one to rotate to.
+const (
+	Key      = "Zm9yIHRlc3RzIG9ubHksIG5ldmVyIGEgc2VjcmV0ISE="
+	OtherKey = "YW5vdGhlciBrZXkgdGhhdCBpcyBvbmx5IGEgdGVzdCE="
+)
 
 // globalOptions keep Caddy on loopback and out of the machine's trust store.
 const globalOptions = `{
@@ -25,12 +30,25 @@ type Caddy struct{ *Process }
 // Sites take their addresses from Addr. The text may begin with global options, other than admin.
 func StartCaddy(t T, caddyfile string, env ...string) *Caddy {
 	t.Helper()
+	return StartCaddyFrom(t, CaddyBinary(t), caddyfile, env...)
+}
+
+// StartCaddyFrom is StartCaddy with another binary than CaddyBinary.
+func StartCaddyFrom(t T, binary, caddyfile string, env ...string) *Caddy {
+	t.Helper()
 	admin := Addr(t)
-	c := &Caddy{newProcess(t, admin, append([]string{"CADDY_ADMIN=" + admin}, env...), CaddyBinary(t), "run")}
+	c := &Caddy{newProcess(t, admin, append([]string{"CADDY_ADMIN=" + admin}, env...), binary, "run")}
 	c.ready = c.loaded
 	Check(t, c.write(caddyfile))
 	Check(t, c.Start())
 	return c
+}
+
+// RestartFrom stops Caddy gracefully and starts another binary with the same config and storage.
+// Later starts and subcommands use that binary too.
+func (c *Caddy) RestartFrom(binary string) error {
+	c.args[0] = binary
+	return c.Restart()
 }
 
 // Reload loads a Caddyfile, even an unchanged one. Later starts use it too.
@@ -55,14 +73,36 @@ func (c *Caddy) write(caddyfile string) error {
 
 // loaded relies on the admin API holding back reads while a config loads.
 func (c *Caddy) loaded() error {
+	_, err := c.Admin("/config/apps")
+	return err
+}
+
+// Admin reads a path of the admin API.
+func (c *Caddy) Admin(path string) (string, error) {
 	client := http.Client{Timeout: patience, Transport: &http.Transport{DisableKeepAlives: true}}
-	resp, err := client.Get("http://" + c.Addr + "/config/apps")
+	resp, err := client.Get("http://" + c.Addr + path)
 	if err != nil {
-		return err
+		return "", err
 	}
 	defer func() { _ = resp.Body.Close() }()
+	body, err := io.ReadAll(resp.Body)
 	if resp.StatusCode != http.StatusOK {
-		return fmt.Errorf("admin API answered %s", resp.Status)
+		return "", fmt.Errorf("admin API answered %s with %s: %s", path, resp.Status, body)
 	}
-	return nil
+	return string(body), err
+}
+
+// Metric reads one of the gateway's metrics. The name goes without "caddy_mcp_oauth_",
+// and ends in its labels, if it has any, as /metrics prints them.
+func (c *Caddy) Metric(name string) (int, error) {
+	metrics, err := c.Admin("/metrics")
+	if err != nil {
+		return 0, err
+	}
+	for line := range strings.Lines(metrics) {
+		if value, ok := strings.CutPrefix(line, "caddy_mcp_oauth_"+name+" "); ok {
+			return strconv.Atoi(strings.TrimSpace(value))
+		}
+	}
+	return 0, fmt.Errorf("the Caddy on %s has no metric %s", c.Addr, name)
 }

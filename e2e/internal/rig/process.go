@@ -12,7 +12,7 @@ import (
 	"time"
 )
 
-// patience bounds a start or a graceful stop. It outlasts the longest token call.
+// patience bounds a start, a graceful stop and any other wait. It outlasts the longest token call.
 const patience = 90 * time.Second
 
 // Process is a server that can be stopped, frozen and started again.
