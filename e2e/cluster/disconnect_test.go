@@ -80,7 +80,7 @@ func TestDisconnectDoesNotWaitForFrozenOwner(t *testing.T) {
 		c.refuseRevocation()
 		alice := c.connected("alice")
 		gate, call := alice.stallRefresh(c.nodes[0], testbed.After)
-		c.nodes[0].freeze()
+		c.check(c.nodes[0].Pause())
 		gate.release()
 
 		alice.disconnect(c.nodes[1])
@@ -120,7 +120,7 @@ func TestFrozenNodeWakesToDisconnect(t *testing.T) {
 		c.refuseRevocation()
 		alice := c.connected("alice")
 		stream := alice.listen(c.nodes[1])
-		c.nodes[1].freeze()
+		c.check(c.nodes[1].Pause())
 		alice.disconnect(c.nodes[0])
 		c.check(c.nodes[1].Resume())
 		alice.expectNotConnected(c.nodes[1])

@@ -11,7 +11,6 @@ import (
 	"regexp"
 	"slices"
 	"strings"
-	"syscall"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/e2e/internal/rig"
 )
@@ -74,14 +73,6 @@ func (c *cluster) rotateKeys() {
 	c.Helper()
 	c.reloadWithKeys(oldKey, newKey)
 	c.reloadWithKeys(newKey, oldKey)
-}
-
-// freeze returns once every thread has stopped, which is some time after the signal.
-func (n *node) freeze() {
-	n.c.Helper()
-	n.c.check(n.Pause())
-	_, err := syscall.Wait4(n.PID(), nil, syscall.WUNTRACED, nil)
-	n.c.check(err)
 }
 
 // beginStop returns once a graceful stop is under way.

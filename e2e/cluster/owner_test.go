@@ -75,7 +75,7 @@ func TestOwnerFrozenWithinItsLease(t *testing.T) {
 	onClustersWith(t, 2, moments, func(c *cluster, when testbed.Moment) {
 		alice := c.connected("alice")
 		gate, call := alice.stallRefresh(c.nodes[0], when)
-		c.nodes[0].freeze()
+		c.check(c.nodes[0].Pause())
 		gate.release()
 
 		waiters := alice.outwait()
@@ -92,7 +92,7 @@ func TestOwnerFrozenPastItsLeaseSavesItsToken(t *testing.T) {
 	onClusters(t, 2, func(c *cluster) {
 		alice := c.connected("alice")
 		gate, call := alice.stallRefresh(c.nodes[0], testbed.After)
-		c.nodes[0].freeze()
+		c.check(c.nodes[0].Pause())
 		gate.release()
 
 		time.Sleep(lease + moment)
@@ -111,7 +111,7 @@ func TestReplacedOwnerCannotClearTokens(t *testing.T) {
 		c.provider.Intercept(testbed.TokenPath, testbed.Respond(http.StatusBadRequest, `{"error":"invalid_grant"}`).
 			When(func(*http.Request) bool { return seen.Add(1) == 2 }))
 		gate, call := alice.stallRefresh(c.nodes[0], testbed.Before)
-		c.nodes[0].freeze()
+		c.check(c.nodes[0].Pause())
 		for _, got := range alice.outwait().wait() {
 			alice.expect(got)
 		}
@@ -126,7 +126,7 @@ func TestReplacedOwnerCannotOverwriteNewLogin(t *testing.T) {
 	onClusters(t, 3, func(c *cluster) {
 		alice := c.connected("alice")
 		gate, call := alice.stallRefresh(c.nodes[0], testbed.After)
-		c.nodes[0].freeze()
+		c.check(c.nodes[0].Pause())
 		gate.release()
 		alice.expectLoginLost()
 

@@ -130,8 +130,14 @@ func (p *Process) Kill() {
 	<-p.exited
 }
 
-// Pause freezes the process with SIGSTOP.
-func (p *Process) Pause() error { return p.cmd.Process.Signal(syscall.SIGSTOP) }
+// Pause freezes the process. It returns once every thread has stopped, which is some time after the signal.
+func (p *Process) Pause() error {
+	if err := p.cmd.Process.Signal(syscall.SIGSTOP); err != nil {
+		return err
+	}
+	_, err := syscall.Wait4(p.PID(), nil, syscall.WUNTRACED, nil)
+	return err
+}
 
 // Resume thaws the process with SIGCONT.
 func (p *Process) Resume() error { return p.cmd.Process.Signal(syscall.SIGCONT) }
