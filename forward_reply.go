@@ -155,7 +155,7 @@ func (x *mcpCall) relayEvents(resp *http.Response, inspect bool) error {
 		delete(x.w.Header(), "Content-Length")
 	}
 	x.w.WriteHeader(resp.StatusCode)
-	stream := &relay.Stream{Body: resp.Body, Terms: &x.terms}
+	stream := &relay.Stream{Body: resp.Body, Terms: x.streamTerms()}
 	x.h.node.streams.Add(stream)
 	defer x.h.node.streams.Remove(stream)
 	flush := http.NewResponseController(x.w).Flush

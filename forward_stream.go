@@ -27,17 +27,20 @@ type streamTerms struct {
 	listening bool // the stream would never end by itself
 }
 
-// setTerms comes before the request is sent. The reply may be long in coming,
+// watchPerson comes before the request is sent. The reply may be long in coming,
 // and a removal in that time must count.
-func (x *mcpCall) setTerms(ctx context.Context) (err error) {
-	x.terms = streamTerms{
-		store: x.h.store, signIn: x.h.signIn, token: x.token,
-		listening: x.r.Method == http.MethodGet || first(x.r.Header["Mcp-Method"]) == "subscriptions/listen",
-	}
+func (x *mcpCall) watchPerson(ctx context.Context) (err error) {
 	if x.token == nil && x.conn.Server.Shared() {
-		x.terms.person, err = record.WatchNow(ctx, x.h.store, x.conn.PersonID())
+		x.person, err = record.WatchNow(ctx, x.h.store, x.conn.PersonID())
 	}
 	return err
+}
+
+func (x *mcpCall) streamTerms() *streamTerms {
+	return &streamTerms{
+		store: x.h.store, session: x.conn.Watch(x.cred), signIn: x.h.signIn, token: x.token, person: x.person,
+		listening: x.r.Method == http.MethodGet || first(x.r.Header["Mcp-Method"]) == "subscriptions/listen",
+	}
 }
 
 // Abandoned ends a stream that would hold up the exit for ever, or that no

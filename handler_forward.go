@@ -11,6 +11,7 @@ import (
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/mcpwire"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/oauth"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/relay"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/session"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/signin"
@@ -32,7 +33,10 @@ type mcpCall struct {
 	out      outbound
 	envelope *mcpwire.Body // of the body, once something has needed it
 	answered bool          // the caller has already been asked to open the connect link
-	terms    streamTerms   // in case the reply is a stream
+
+	// For streamTerms, should the reply be a stream.
+	cred   *session.Credential
+	person *record.Watch
 }
 
 // serveMCP forwards a request to the server, with the caller's token.
@@ -74,14 +78,14 @@ func (x *mcpCall) serve(ctx context.Context) error {
 	if err := x.prepare(ctx); err != nil {
 		return err
 	}
-	if err := x.setTerms(ctx); err != nil {
+	if err := x.watchPerson(ctx); err != nil {
 		return err
 	}
 	resp, cred, err := forward(ctx, x.conn, &x.out) //nolint:bodyclose // relayReply does
 	if err != nil {
 		return err
 	}
-	x.terms.session = x.conn.Watch(cred)
+	x.cred = cred
 	return x.relayReply(resp)
 }
 

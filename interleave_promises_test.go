@@ -80,6 +80,9 @@ func (n *simNode) insist(try func(session.Connection) error, refusals ...int) in
 			if s.deadOwner { // its takeover is a wait of its own
 				delays++
 			}
+			if s.suffered(faultHang) && slices.ContainsFunc(s.steps, func(step simStep) bool { return step.landed != nil }) {
+				delays++ // one is the time-out, and the late write may make all contenders lose
+			}
 			switch hit := n.faulted || s.suffered(faultOutage); {
 			case err == nil, slices.Contains(refusals, status), n.ctx.Err() != nil:
 			case status == http.StatusGone && s.disconnecting:
