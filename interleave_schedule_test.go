@@ -124,6 +124,7 @@ type simulation struct {
 	switches  int
 	idle      int // how often time has passed since the last write
 	downUntil time.Time
+	timeOuts  []time.Time // of the calls that hang
 	blipped   bool
 	begun     time.Time
 	settled   bool
@@ -166,8 +167,7 @@ func (s *simulation) run(t *testing.T) {
 			s.turn = step.by
 			s.serve(step.call, noFault)
 		default:
-			s.pass(simTicks[min(s.idle, len(simTicks)-1)])
-			s.idle++
+			s.tick()
 			quiet = true
 		}
 	}
@@ -195,6 +195,17 @@ func (s *simulation) busy() bool {
 	return slices.ContainsFunc(s.nodes, func(n *simNode) bool {
 		return n.stopped == noFault && (n.running > 0 || len(n.calls) > 0 || n.tasks.Busy())
 	})
+}
+
+// tick lets time pass, but not far beyond the time-out of a call that hangs: a
+// long tick would take from its node the margin that the product leaves it.
+func (s *simulation) tick() {
+	d := simTicks[min(s.idle, len(simTicks)-1)]
+	if s.idle++; len(s.timeOuts) > 0 && time.Until(s.timeOuts[0]) < d {
+		d, s.idle = time.Until(s.timeOuts[0])+7*time.Millisecond, 0
+		s.timeOuts = slices.DeleteFunc(s.timeOuts, time.Now().Add(d).After)
+	}
+	s.pass(d)
 }
 
 func (s *simulation) pass(d time.Duration) {
@@ -227,6 +238,9 @@ func (s *simulation) inject(c *simCall, f simFault) {
 		s.downUntil = now.Add(simLongTime)
 	case faultSlow:
 		c.due = now.Add(simLongTime)
+	case faultHang:
+		s.timeOuts = append(s.timeOuts, now.Add(storageTimeout))
+		s.serve(c, f)
 	case faultHangUp:
 		n.hangUp()
 	case faultReload:
