@@ -35,18 +35,18 @@ linters:
             - ${config-path}/internal/**
             - "!**/internal/{cli,admin}/*"
           deny:
-            - pkg: github.com/caddymcpoauth/caddy-mcp-oauth/internal/signin
+            - pkg: github.com/caddymcpoauth/caddy-mcp-oauth/internal/approval
             - pkg: github.com/caddymcpoauth/caddy-mcp-oauth/internal/binding
         layer-4:
           files:
             - ${config-path}/internal/**
-            - "!**/internal/{cli,admin,signin,binding}/*"
+            - "!**/internal/{cli,admin,approval,binding}/*"
           deny:
             - pkg: github.com/caddymcpoauth/caddy-mcp-oauth/internal/session
         layer-5:
           files:
             - ${config-path}/internal/**
-            - "!**/internal/{cli,admin,signin,binding,session}/*"
+            - "!**/internal/{cli,admin,approval,binding,session}/*"
           deny:
             - pkg: github.com/caddymcpoauth/caddy-mcp-oauth/internal/upstream
             - pkg: github.com/caddymcpoauth/caddy-mcp-oauth/internal/access
@@ -54,29 +54,30 @@ linters:
         layer-6:
           files:
             - ${config-path}/internal/**
-            - "!**/internal/{cli,admin,signin,binding,session,upstream,access,relay}/*"
+            - "!**/internal/{cli,admin,approval,binding,session,upstream,access,relay}/*"
           deny:
             - pkg: github.com/caddymcpoauth/caddy-mcp-oauth/internal/person
             - pkg: github.com/caddymcpoauth/caddy-mcp-oauth/internal/granttype
             - pkg: github.com/caddymcpoauth/caddy-mcp-oauth/internal/transport
+            - pkg: github.com/caddymcpoauth/caddy-mcp-oauth/internal/setting
             - pkg: github.com/caddymcpoauth/caddy-mcp-oauth/internal/telemetry
         layer-7:
           files:
             - ${config-path}/internal/**
-            - "!**/internal/{cli,admin,signin,binding,session,upstream,access,relay,person,granttype,transport,telemetry}/*"
+            - "!**/internal/{cli,admin,approval,binding,session,upstream,access,relay,person,granttype,transport,setting,telemetry}/*"
           deny:
             - pkg: github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem
         layer-8:
           files:
             - ${config-path}/internal/**
-            - "!**/internal/{cli,admin,signin,binding,session,upstream,access,relay,person,granttype,transport,telemetry,problem}/*"
+            - "!**/internal/{cli,admin,approval,binding,session,upstream,access,relay,person,granttype,transport,setting,telemetry,problem}/*"
           deny:
             - pkg: github.com/caddymcpoauth/caddy-mcp-oauth/internal/record
             - pkg: github.com/caddymcpoauth/caddy-mcp-oauth/internal/authserver
         layer-9:
           files:
             - ${config-path}/internal/**
-            - "!**/internal/{cli,admin,signin,binding,session,upstream,access,relay,person,granttype,transport,telemetry,problem,record,authserver}/*"
+            - "!**/internal/{cli,admin,approval,binding,session,upstream,access,relay,person,granttype,transport,setting,telemetry,problem,record,authserver}/*"
           deny:
             - pkg: github.com/caddymcpoauth/caddy-mcp-oauth/internal/oauth
             - pkg: github.com/caddymcpoauth/caddy-mcp-oauth/internal/mcpwire
@@ -86,7 +87,7 @@ linters:
         caddy:
           files:
             - ${config-path}/internal/**
-            - "!**/internal/{cli,admin,access,transport}/*"
+            - "!**/internal/{cli,admin,access,transport,setting}/*"
           deny:
             - pkg: github.com/caddyserver/caddy
         storage:

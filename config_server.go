@@ -17,6 +17,7 @@ import (
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/mcpwire"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/oauth"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/seal"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/setting"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/transport"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/upstream"
 )
@@ -118,34 +119,34 @@ func (s *Server) provision(ctx caddy.Context) (*upstream.Server, error) {
 }
 
 func (s *Server) expandSettings() (err error) {
-	for setting, value := range map[string]*string{
+	for name, value := range map[string]*string{
 		"the URL": &s.URL, "client_id": &s.ClientID, "client_secret": &s.ClientSecret, "private_key": &s.PrivateKey,
 		"private_key's key ID": &s.PrivateKeyID, "issuer": &s.Issuer, "client_metadata": &s.ClientMetadataURL,
 		"resource": &s.Resource, "callback_issuer": &s.CallbackIssuer,
 	} {
-		if err := expand(setting, value); err != nil {
+		if err := setting.Expand(name, value); err != nil {
 			return err
 		}
 	}
-	for setting, values := range map[string]*[]string{
+	for name, values := range map[string]*[]string{
 		"scopes": &s.Scopes, "allow_private_hosts": &s.AllowPrivateHosts, "tools allow": &s.AllowTools, "tools deny": &s.DenyTools,
 	} {
 		given := *values != nil
-		if *values, err = expandList(setting, *values); err != nil {
+		if *values, err = setting.ExpandList(name, *values); err != nil {
 			return err
 		}
 		if given && *values == nil {
-			return fmt.Errorf("%s: the list is empty; add an entry or remove the setting", setting)
+			return fmt.Errorf("%s: the list is empty; add an entry or remove the setting", name)
 		}
 	}
 	for i := range s.Shared {
 		s.Shared[i] = strings.TrimSuffix(s.Shared[i], ",") // a comma within may be part of a name
-		if err := expand("shared", &s.Shared[i]); err != nil {
+		if err := setting.Expand("shared", &s.Shared[i]); err != nil {
 			return err
 		}
 	}
 	s.GrantType, s.TokenAuthMethod = strings.ToLower(s.GrantType), strings.ToLower(s.TokenAuthMethod)
-	return expandValues("authorize_params", s.AuthorizeParams)
+	return setting.ExpandValues("authorize_params", s.AuthorizeParams)
 }
 
 func (s *Server) provisionURLs(running *upstream.Server) (err error) {
@@ -162,9 +163,9 @@ func (s *Server) provisionURLs(running *upstream.Server) (err error) {
 		return errors.New("issuer is the provider's identifier, not its metadata URL; `caddy mcp-oauth check URL` prints it")
 	}
 	running.URL = oauth.Redact(s.URL)
-	for setting, value := range map[string]string{"issuer": s.Issuer, "client_metadata": s.ClientMetadataURL} {
+	for name, value := range map[string]string{"issuer": s.Issuer, "client_metadata": s.ClientMetadataURL} {
 		if _, err := oauth.ParseURL(value); value != "" && err != nil {
-			return fmt.Errorf("%s %w", setting, err)
+			return fmt.Errorf("%s %w", name, err)
 		}
 	}
 	if strings.EqualFold(s.Resource, oauth.ResourceOff) {
@@ -177,7 +178,8 @@ func (s *Server) provisionURLs(running *upstream.Server) (err error) {
 
 // provisionGrantType settles how tokens are got, and whose they are.
 func (s *Server) provisionGrantType(running *upstream.Server) (err error) {
-	if running.GrantType, err = granttype.Named(s.GrantType); err != nil {
+	settings := granttype.Settings{Confidential: s.ClientSecret != "" || s.PrivateKey != ""}
+	if running.GrantType, err = granttype.New(s.GrantType, settings); err != nil {
 		return err
 	}
 	switch personal := running.GrantType.ActsForPerson(); {
@@ -188,7 +190,7 @@ func (s *Server) provisionGrantType(running *upstream.Server) (err error) {
 	case !personal || s.Shared != nil:
 		running.Holding, running.Managers = upstream.PerTenant, s.Shared
 	}
-	return running.GrantType.CheckClient(s.ClientSecret != "" || s.PrivateKey != "")
+	return nil
 }
 
 func (s *Server) provisionOAuth(running *upstream.Server) error {
@@ -201,7 +203,7 @@ func (s *Server) provisionOAuth(running *upstream.Server) error {
 	}
 	// The digests are stored, so what goes into them must not change.
 	var clientDigest string
-	if !running.GrantType.NeedsLogin() { // a new token bothers nobody, so let any change fetch one
+	if !running.GrantType.NeedsLogin() { // a new token needs no person, so a change of these settings may discard the old one
 		clientDigest = seal.Digest(fmt.Sprintf("%q", []any{s.ClientID, s.Scopes, s.Resource}))
 	} else if s.ClientID != "" {
 		clientDigest = seal.Digest(s.ClientID)

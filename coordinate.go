@@ -13,6 +13,7 @@ import (
 // but nothing relies on it. If two nodes both think that they hold it, at most
 // one wins the lease (coordinate_lease.go). If an owner freezes, its term is ended, and
 // fencedWrite rejects what it writes when it wakes.
+
 const (
 	// takeoverDelay lets an owner that is back from an outage or a pause, and
 	// may hold a new token, get in before those who would spend the old one.
@@ -212,7 +213,7 @@ func (o *owner) Commit(merge record.Edit) error {
 			o.lease, o.version = next.lease, next.version
 			err = o.handOn()
 		case errors.Is(refusal, record.ErrEnded):
-			_ = s.discard(context.Background(), o.lease.at) // or pruning does
+			_ = s.discard(context.Background(), o.lease.at) // if this fails, prune removes it
 			return refusal
 		case refusal != nil:
 			return refusal

@@ -50,7 +50,7 @@ func (c *contender) try(ctx context.Context, at position) (*lease, error) {
 		c.unlock()
 		c.lock = c.store.requestLock(target)
 	}
-	if !c.lock.granted(ctx, 20*time.Millisecond) && !c.mayPassLock(over) {
+	if !c.lock.acquired(ctx, 20*time.Millisecond) && !c.mayPassLock(over) {
 		return nil, nil
 	}
 
@@ -64,7 +64,7 @@ func (c *contender) try(ctx context.Context, at position) (*lease, error) {
 		// in ahead of an unsaved result.
 		if err = c.store.put(ctx, at.termEndKey(), tombstone); err == nil {
 			telemetry.Takeovers.Inc()
-			_ = c.store.remove(ctx, at.leaseKey(), at.claimKey()) // or pruning does
+			c.store.clearLease(at)
 		}
 	}
 	if err != nil || won == nil {
@@ -141,15 +141,20 @@ func (c *contender) split(ctx context.Context, at position) (*lease, error) {
 // sweep removes a lost attempt's traces, once the record has moved past them.
 func (c *contender) sweep(now position) {
 	if at := c.littered; at.id == now.id && at.before(now) {
-		_ = c.store.remove(context.Background(), at.leaseKey(), at.claimKey()) // or pruning does
+		c.store.clearLease(at)
 		c.littered = position{}
 	}
 }
 
-// wait pauses between tries, but not past the grant of the lock.
+// clearLease deletes the lease and claim of a position that the record has left.
+func (s *store) clearLease(at position) {
+	_ = s.remove(context.Background(), at.leaseKey(), at.claimKey()) // if this fails, prune removes them
+}
+
+// wait pauses between tries, or until the lock is acquired.
 func (c *contender) wait(ctx context.Context, pause time.Duration) bool {
 	if c.lock != nil {
-		c.lock.granted(ctx, pause)
+		c.lock.acquired(ctx, pause)
 		return ctx.Err() == nil
 	}
 	return task.Sleep(ctx, pause)
@@ -205,7 +210,7 @@ func (l *lease) startRenewing() {
 // finish ends the lease on a position that the record has left.
 func (l *lease) finish() {
 	l.stopRenewing()
-	_ = l.store.remove(context.Background(), l.at.leaseKey(), l.at.claimKey()) // or pruning does
+	l.store.clearLease(l.at)
 	l.lock.release()
 }
 
@@ -247,8 +252,8 @@ func (s *store) requestLock(at position) *storageLock {
 	return l
 }
 
-// granted waits up to patience for the lock.
-func (l *storageLock) granted(ctx context.Context, patience time.Duration) bool {
+// acquired waits up to patience for the lock.
+func (l *storageLock) acquired(ctx context.Context, patience time.Duration) bool {
 	select {
 	case <-l.held:
 		return true

@@ -6,11 +6,11 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/approval"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/mcpwire"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/oauth"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/pages"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem"
-	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/signin"
 )
 
 // refuse answers in the server's place, in a form that the caller's protocol
@@ -70,13 +70,13 @@ func (x *mcpCall) offerLogin(request mcpwire.Body, p *problem.Problem) {
 // tried in vain, and returns the status for the reply.
 func (x *mcpCall) challengeAgain(remedy problem.Remedy) int {
 	switch {
-	case !x.h.signIn.BeginRepair(x.r.Context(), x.token, x.conn):
+	case !x.h.approvals.BeginRepair(x.r.Context(), x.token, x.conn):
 		return x.parsed().RefusalStatus()
 	case remedy == problem.WiderLogin:
-		x.h.signIn.Challenge(x.w, x.r, signin.InsufficientScope)
+		x.h.approvals.Challenge(x.w, x.r, approval.InsufficientScope)
 		return http.StatusForbidden
 	}
-	x.h.signIn.Challenge(x.w, x.r, signin.InvalidToken)
+	x.h.approvals.Challenge(x.w, x.r, approval.InvalidToken)
 	return http.StatusUnauthorized
 }
 

@@ -32,11 +32,11 @@ func (x *mcpCall) prepare(ctx context.Context) (err error) {
 		}
 		return err
 	}
-	var signIn *person.Snapshot
+	var snapshot *person.Snapshot
 	if x.token != nil {
-		signIn = x.token.SignIn
+		snapshot = x.token.Snapshot
 	}
-	if err = x.h.rules[server.Name].Admit(x.r, signIn); err != nil { // after the read, so that a refusal has the request's ID
+	if err = x.h.rules[server.Name].Admit(x.r, snapshot); err != nil { // after the read, so that a refusal has the request's ID
 		return err
 	}
 	var action string
@@ -134,19 +134,6 @@ func (x *mcpCall) message() mcpwire.Message {
 		return x.envelope.Messages[0]
 	}
 	return mcpwire.Peek(x.out.body.Data)
-}
-
-func (x *mcpCall) placeholder(key string) (any, bool) {
-	switch key {
-	case placeholderPrefix + "method":
-		return oauth.Printable(x.message().Method), true
-	case placeholderPrefix + "tool":
-		if m := x.message(); m.Method == "tools/call" {
-			return oauth.Printable(m.Name), true
-		}
-		return "", true
-	}
-	return placeholder(key, x.subject())
 }
 
 // releaseBody lets a large body's memory go, after taking what an access log may ask for.

@@ -7,8 +7,8 @@ import (
 
 	"github.com/caddyserver/caddy/v2"
 
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/approval"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
-	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/signin"
 )
 
 // streamTerms ends a stream with whatever let its request in: the session, the
@@ -17,8 +17,8 @@ type streamTerms struct {
 	store   *store
 	session record.Watch
 
-	signIn *signin.Service
-	token  *signin.Token // nil for a caller without a gateway token
+	approvals *approval.Service
+	token     *approval.Token // nil for a caller without a gateway token
 
 	// person is the caller's own record, which `remove` ends. It is needed only
 	// where neither the session nor an approval is the caller's.
@@ -38,7 +38,7 @@ func (x *mcpCall) watchPerson(ctx context.Context) (err error) {
 
 func (x *mcpCall) streamTerms() *streamTerms {
 	return &streamTerms{
-		store: x.h.store, session: x.conn.Watch(x.cred), signIn: x.h.signIn, token: x.token, person: x.person,
+		store: x.h.store, session: x.conn.Watch(x.cred), approvals: x.h.approvals, token: x.token, person: x.person,
 		listening: x.r.Method == http.MethodGet || first(x.r.Header["Mcp-Method"]) == "subscriptions/listen",
 	}
 }
@@ -55,7 +55,7 @@ func (t *streamTerms) Revoked(now time.Time) (revoked bool, err error) {
 	case t.store.orphaned(): // its storage may be closed
 		return false, nil
 	case t.token != nil:
-		revoked, err = t.signIn.Revoked(ctx, t.token, now)
+		revoked, err = t.approvals.Revoked(ctx, t.token, now)
 	case t.person != nil:
 		revoked, err = t.person.Ended(ctx, t.store, now)
 	}

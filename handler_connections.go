@@ -21,14 +21,14 @@ const noticeNotRevoked = "revocation_failed"
 
 // showConnections serves the connections page, or its JSON form.
 func (v *visit) showConnections() error {
-	page := pages.Connections{Actor: v.who.Actor, Tenant: v.who.Tenant, ClientsSignIn: v.h.signIn != nil}
+	page := pages.Connections{Actor: v.who.Actor, Tenant: v.who.Tenant, ClientsSignIn: v.h.approvals != nil}
 	if v.r.URL.Query().Get("notice") == noticeNotRevoked {
 		page.Notice = "Disconnected here, but the provider did not confirm the revocation. You can also remove this gateway in your account's settings there."
 	}
 	asJSON := accepts(v.r, "application/json")
 	// On the page, a record that no key opens must not hide the button that clears it.
 	fatal := func(err error) bool { return err != nil && (asJSON || !errors.Is(err, seal.ErrUnreadable)) }
-	p, err := person.Part.Read(v.r.Context(), v.h.store, person.ID(v.who.Holder(), v.h.catalog.PublicURL))
+	p, err := person.Part.Read(v.r.Context(), v.h.store, person.ID(v.who.HolderID(), v.h.catalog.PublicURL))
 	if fatal(err) {
 		return err
 	}

@@ -7,11 +7,11 @@ import (
 	jsonv1 "github.com/go-json-experiment/json/v1"
 	"go.uber.org/zap"
 
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/approval"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/authserver"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/oauth"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/pages"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/session"
-	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/signin"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/upstream"
 )
 
@@ -20,7 +20,7 @@ func (v *visit) authorize() error {
 	if v.r.Method == http.MethodPost {
 		return v.decide()
 	}
-	asked, t, err := v.h.signIn.Ask(v.query)
+	asked, t, err := v.h.approvals.Ask(v.query)
 	if e, ok := errors.AsType[*authserver.Error](err); ok && asked.TakesErrors() {
 		_ = v.h.log.Report(err, v.subject()) // the client is told instead of the person
 		return v.refuseClient(asked, e)
@@ -35,7 +35,7 @@ func (v *visit) authorize() error {
 	page := pages.Consent{
 		Actor: v.who.Actor, Client: asked.Client.Name, Publisher: asked.Client.Publisher, Destination: asked.Client.Destination,
 		RedirectURI: asked.RedirectURI, Connection: t.Name(), Shared: t.Server.Shared(), WillConnect: c.CanMend(&ses),
-		Action: v.h.catalog.RouteURL("authorize"), Request: v.h.signIn.SealConsent(v.who, asked),
+		Action: v.h.catalog.RouteURL("authorize"), Request: v.h.approvals.SealConsent(v.who, asked),
 	}
 	if page.WillConnect {
 		page.Scopes = c.ScopesToAsk(v.r.Context(), &ses)
@@ -54,7 +54,7 @@ func (v *visit) openSession(t upstream.Target) (c session.Connection, ses sessio
 }
 
 func (v *visit) decide() error {
-	asked, t, err := v.h.signIn.OpenConsent(v.who, v.r.PostFormValue("request"))
+	asked, t, err := v.h.approvals.OpenConsent(v.who, v.r.PostFormValue("request"))
 	if err != nil {
 		return err
 	}
@@ -71,7 +71,7 @@ func (v *visit) decide() error {
 		if err == nil {
 			err = v.goToProvider(c, session.LoginOptions{StartOver: true, Then: then})
 		}
-		if !oauth.Is(err, oauth.NoSignIn) {
+		if !oauth.Is(err, oauth.NoLogin) {
 			return err
 		}
 	}
@@ -79,34 +79,34 @@ func (v *visit) decide() error {
 }
 
 // waitingClient returns the consent that decide has left with a login, if it has.
-func waitingClient(l *session.Login) (asked signin.Consent, waiting bool) {
+func waitingClient(l *session.Login) (asked approval.Consent, waiting bool) {
 	waiting = l.Then != nil && jsonv1.Unmarshal(l.Then, &asked) == nil
 	return asked, waiting
 }
 
 // approve stores the approval and sends the client its code.
-func (v *visit) approve(c session.Connection, asked signin.Consent, connected bool) error {
-	if v.h.signIn == nil { // a reload removed it while the person was at the provider
+func (v *visit) approve(c session.Connection, asked approval.Consent, connected bool) error {
+	if v.h.approvals == nil { // a reload removed it while the person was at the provider
 		return v.redirect(v.h.catalog.RouteURL(""))
 	}
 	snapshot, err := v.h.rules[c.Server.Name].Snapshot(v.r, v.sent)
 	if err != nil {
 		return err
 	}
-	location, err := v.h.signIn.Approve(v.r.Context(), c, asked, snapshot, connected)
+	location, err := v.h.approvals.Approve(v.r.Context(), c, asked, snapshot, connected)
 	if err != nil {
 		return err
 	}
 	return v.redirect(location)
 }
 
-func (v *visit) refuseClient(asked signin.Consent, e *authserver.Error) error {
+func (v *visit) refuseClient(asked approval.Consent, e *authserver.Error) error {
 	return v.redirect(asked.Refusal(v.h.catalog.PublicURL, e))
 }
 
 // forgetClient revokes a client from the connections page.
 func (v *visit) forgetClient(handle string) error {
-	if err := v.h.signIn.Forget(v.r.Context(), v.who, handle); err != nil {
+	if err := v.h.approvals.Forget(v.r.Context(), v.who, handle); err != nil {
 		return err
 	}
 	return v.done("")

@@ -8,13 +8,13 @@ import (
 	"time"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/access"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/approval"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/mcpwire"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/oauth"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/relay"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/session"
-	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/signin"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/telemetry"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/upstream"
 )
@@ -28,7 +28,7 @@ type mcpCall struct {
 	r *http.Request
 
 	conn  session.Connection // only its target, until the caller is known
-	token *signin.Token      // the gateway token that the caller came with, if any
+	token *approval.Token    // the gateway token that the caller came with, if any
 
 	out      outbound
 	envelope *mcpwire.Body // of the body, once something has needed it
@@ -42,7 +42,7 @@ type mcpCall struct {
 // serveMCP forwards a request to the server, with the caller's token.
 func (h *Handler) serveMCP(w http.ResponseWriter, r *http.Request, t upstream.Target) error {
 	x := &mcpCall{h: h, w: w, r: r, conn: session.Connection{Target: t}}
-	access.Replacer(r).Map(x.placeholder) // these cost nothing until they are read
+	access.Replacer(r).Map(x.placeholder)
 	defer x.releaseBody()
 	handled, err := x.admit()
 	if handled {
@@ -176,7 +176,7 @@ func (out *outbound) challengeIn(ctx context.Context, resp *http.Response, serve
 		// These may mean that a token is missing. Some servers answer such a caller
 		// with a 403 or a redirect. A server of revision 2026-07-28 refuses initialize
 		// before it looks for a token, and a client shows only that refusal. So they
-		// count as a challenge if the server turns out to have a sign-in.
+		// count as a challenge if the server turns out to have a login.
 		_, err := server.Discover(ctx, nil, time.Time{})
 		return c, err == nil
 	}

@@ -15,10 +15,9 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/access"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/approval"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
-	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/signin"
-	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/telemetry"
 )
 
 const maxIdentity = 1024
@@ -32,9 +31,9 @@ var (
 // provisionIdentity refuses the slips that would give everybody one session.
 func (h *Handler) provisionIdentity(ctx caddy.Context) error {
 	h.Actor = cmp.Or(h.Actor, "{http.auth.user.id}")
-	for setting, template := range map[string]string{"actor": h.Actor, "tenant": h.Tenant} {
+	for name, template := range map[string]string{"actor": h.Actor, "tenant": h.Tenant} {
 		if lostItsBraces.MatchString(template) {
-			return fmt.Errorf("%s %s is a fixed word, the same for every caller; write a placeholder in braces, such as {http.request.header.X-User}", setting, template)
+			return fmt.Errorf("%s %s is a fixed word, the same for every caller; write a placeholder in braces, such as {http.request.header.X-User}", name, template)
 		}
 		for _, match := range readsHeader.FindAllStringSubmatch(strings.ToLower(template), -1) {
 			h.identityHeaders = append(h.identityHeaders, http.CanonicalHeaderKey(match[1]))
@@ -88,7 +87,7 @@ func resolve(r *http.Request, setting, template string) (string, error) {
 // identifyCaller finds out who is behind an MCP request. If handled, the
 // handlers in authenticate have answered it, or err is theirs.
 func (x *mcpCall) identifyCaller() (who record.Identity, handled bool, err error) {
-	if x.h.signIn == nil {
+	if x.h.approvals == nil {
 		if passed, err := x.h.authenticate(x.w, x.r); !passed {
 			return who, true, err
 		}
@@ -96,7 +95,7 @@ func (x *mcpCall) identifyCaller() (who record.Identity, handled bool, err error
 		return who, false, err
 	}
 	scheme, text, _ := strings.Cut(first(x.r.Header["Authorization"]), " ")
-	if text = strings.TrimSpace(text); strings.HasPrefix(text, signin.TokenPrefix) && strings.EqualFold(scheme, "Bearer") {
+	if text = strings.TrimSpace(text); strings.HasPrefix(text, approval.TokenPrefix) && strings.EqualFold(scheme, "Bearer") {
 		who, err = x.identifyByToken(text)
 		return who, false, err
 	}
@@ -104,11 +103,11 @@ func (x *mcpCall) identifyCaller() (who record.Identity, handled bool, err error
 }
 
 func (x *mcpCall) identifyByToken(text string) (who record.Identity, err error) {
-	if x.token, err = x.h.signIn.Verify(x.r.Context(), text, x.conn.Target); err != nil {
+	if x.token, err = x.h.approvals.Verify(x.r.Context(), text, x.conn.Target); err != nil {
 		return who, err
 	}
 	if x.token == nil {
-		x.h.signIn.Challenge(x.w, x.r, signin.InvalidToken)
+		x.h.approvals.Challenge(x.w, x.r, approval.InvalidToken)
 		return who, problem.New(http.StatusUnauthorized, "The gateway token has expired, was revoked, or is for another server.")
 	}
 	return x.token.Identity, nil
@@ -131,7 +130,7 @@ func (x *mcpCall) identifyOrChallenge() (who record.Identity, handled bool, err 
 	case status >= 500 || status == http.StatusTooManyRequests:
 		return who, false, problem.Unavailable(time.Second, "The gateway's sign-in is unavailable (status %d). Try again shortly.", status)
 	}
-	x.h.signIn.Challenge(x.w, x.r, "")
+	x.h.approvals.Challenge(x.w, x.r, "")
 	for _, other := range muted.header.Values("WWW-Authenticate") {
 		x.w.Header().Add("WWW-Authenticate", other)
 	}
@@ -154,20 +153,3 @@ func (w *mutedWriter) Header() http.Header {
 func (w *mutedWriter) WriteHeader(status int)      { w.status = status }
 func (w *mutedWriter) Write(p []byte) (int, error) { return len(p), nil }
 func (w *mutedWriter) Flush()                      {}
-
-const placeholderPrefix = "http.mcp_oauth."
-
-// placeholder returns those placeholders that every route sets.
-func placeholder(key string, about telemetry.Subject) (any, bool) {
-	switch key {
-	case placeholderPrefix + "actor":
-		return about.Actor, true
-	case placeholderPrefix + "tenant":
-		return about.Tenant, true
-	case placeholderPrefix + "server":
-		return about.Server, true
-	case placeholderPrefix + "account":
-		return about.Account, true
-	}
-	return nil, false
-}

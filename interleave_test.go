@@ -175,7 +175,7 @@ func simSetUp(t *testing.T) {
 		simCatalogs[i] = h.catalog
 	}
 	simStarts = map[string]simWorld{"empty": {
-		id:     record.ID{Holder: simAlice.Holder(), Name: upstream.Target{Server: simCatalogs[0].Servers[0]}.SessionName()},
+		id:     record.ID{Holder: simAlice.HolderID(), Name: upstream.Target{Server: simCatalogs[0].Servers[0]}.SessionName()},
 		grants: make([]simGrant, 1), pending: 1, values: map[string]simValue{}, locks: map[string]*simNode{},
 	}}
 	derive := func(name, from string, op func(*simNode)) {

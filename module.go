@@ -19,11 +19,12 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/access"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/approval"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/oauth"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/relay"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/seal"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/session"
-	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/signin"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/setting"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/telemetry"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/upstream"
 )
@@ -72,15 +73,15 @@ type Handler struct {
 	// The largest MCP request body, in bytes. Default: 16 MiB.
 	MaxRequestBody int64 `json:"max_request_body,omitempty"`
 
-	catalog  *upstream.Catalog
-	origins  *access.Origins
-	rules    access.Rules
-	bodies   *relay.Reader
-	node     *node
-	store    *store
-	sessions *session.Manager
-	signIn   *signin.Service // nil without authorization_server
-	log      *telemetry.Log
+	catalog   *upstream.Catalog
+	origins   *access.Origins
+	rules     access.Rules
+	bodies    *relay.Reader
+	node      *node
+	store     *store
+	sessions  *session.Manager
+	approvals *approval.Service // nil without authorization_server
+	log       *telemetry.Log
 
 	keySources      []string // encryption_key, with its placeholders
 	identityHeaders []string // that actor and tenant read; they never go to a server
@@ -105,7 +106,7 @@ func (h *Handler) Provision(ctx caddy.Context) error {
 		}
 	}
 	h.sessions = &session.Manager{Store: h.store, Memory: h.node.sessions, Catalog: h.catalog, Tasks: tasks, Log: h.log}
-	if err := h.provisionSignIn(ctx); err != nil {
+	if err := h.provisionApprovals(ctx); err != nil {
 		return err
 	}
 	if err := telemetry.RegisterMetrics(ctx.GetMetricsRegistry()); err != nil {
@@ -119,7 +120,7 @@ func (h *Handler) provisionCatalog(ctx caddy.Context) error {
 	if h.PublicURL == "" {
 		return errors.New("public_url is required: set it to the URL at which people reach this gateway")
 	}
-	if err := expand("public_url", &h.PublicURL); err != nil {
+	if err := setting.Expand("public_url", &h.PublicURL); err != nil {
 		return err
 	}
 	public, err := oauth.ParseURL(h.PublicURL)
@@ -152,11 +153,11 @@ func (h *Handler) provisionAccess(ctx caddy.Context) (err error) {
 			return fmt.Errorf("server %s: allow: %w", s.Name, err)
 		}
 	}
-	hosts, err := expandList("allow_hosts", h.AllowHosts)
+	hosts, err := setting.ExpandList("allow_hosts", h.AllowHosts)
 	if err != nil {
 		return err
 	}
-	origins, err := expandList("allow_origins", h.AllowOrigins)
+	origins, err := setting.ExpandList("allow_origins", h.AllowOrigins)
 	if err != nil {
 		return err
 	}
@@ -191,7 +192,7 @@ func (h *Handler) provisionStore(ctx caddy.Context) error {
 }
 
 func (h *Handler) readKeys() (*seal.Ring, error) {
-	encoded, err := expandList("encryption_key", h.keySources)
+	encoded, err := setting.ExpandList("encryption_key", h.keySources)
 	if err != nil {
 		return nil, err
 	}
@@ -228,8 +229,8 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 			return h.serveRoute(w, r, rt)
 		}
 	}
-	if h.signIn != nil {
-		if serve := h.signIn.Metadata(r.URL.Path); serve != nil {
+	if h.approvals != nil {
+		if serve := h.approvals.Metadata(r.URL.Path); serve != nil {
 			return h.serveRoute(w, r, route{methods: get, open: serve})
 		}
 	}

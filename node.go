@@ -12,12 +12,12 @@ import (
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/certmagic"
 
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/approval"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/binding"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/oauth"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/relay"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/seal"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/session"
-	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/signin"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/task"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/telemetry"
 )
@@ -27,7 +27,7 @@ import (
 type node struct {
 	stores        stores
 	sessions      *session.Memory
-	gatewayTokens *signin.Memory
+	gatewayTokens *approval.Memory
 	signingKey    binding.Memory
 	streams       relay.Streams
 }
@@ -42,7 +42,7 @@ var (
 // useNode returns the key's node, until nodes.Delete.
 func useNode(key nodeKey) (*node, error) {
 	n, _, err := nodes.LoadOrNew(key, func() (caddy.Destructor, error) {
-		return &node{stores: stores{key: key}, sessions: session.NewMemory(), gatewayTokens: signin.NewMemory()}, nil
+		return &node{stores: stores{key: key}, sessions: session.NewMemory(), gatewayTokens: approval.NewMemory()}, nil
 	})
 	if err != nil {
 		return nil, err

@@ -42,7 +42,7 @@ func (h *Handler) route(path string) (route, bool) {
 		name, isJSON = strings.CutSuffix(name, ".json")
 	}
 	t, known := h.catalog.Find(name)
-	signIn := h.signIn != nil
+	hasAuthServer := h.approvals != nil
 	switch {
 	case path == "":
 		return route{methods: get, personal: (*visit).showConnections}, true
@@ -56,16 +56,16 @@ func (h *Handler) route(path string) (route, bool) {
 		return route{methods: post, personal: func(v *visit) error { return v.disconnect(t) }}, true
 	case isJSON && known && t.Account == "":
 		return route{methods: get, open: clientDocument(t.Server)}, true
-	case path == "authorize" && signIn:
+	case path == "authorize" && hasAuthServer:
 		return route{methods: getOrPost, personal: (*visit).authorize}, true
-	case action == "forget" && signIn:
+	case action == "forget" && hasAuthServer:
 		return route{methods: post, personal: func(v *visit) error { return v.forgetClient(name) }}, true
-	case path == "register" && signIn:
-		return route{methods: post, open: h.signIn.ServeRegister}, true
-	case path == "token" && signIn:
-		return route{methods: post, open: h.signIn.ServeToken}, true
-	case path == "revoke" && signIn:
-		return route{methods: post, open: h.signIn.ServeRevoke}, true
+	case path == "register" && hasAuthServer:
+		return route{methods: post, open: h.approvals.ServeRegister}, true
+	case path == "token" && hasAuthServer:
+		return route{methods: post, open: h.approvals.ServeToken}, true
+	case path == "revoke" && hasAuthServer:
+		return route{methods: post, open: h.approvals.ServeRevoke}, true
 	}
 	return route{}, false
 }

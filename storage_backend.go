@@ -13,7 +13,8 @@ import (
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/task"
 )
 
-// This file has the calls to Caddy's storage, and their time limits.
+// This file has the reads and writes of single keys, and the time limits on Caddy's storage.
+
 const (
 	storageTimeout = 10 * time.Second
 	listTimeout    = time.Minute

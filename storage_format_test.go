@@ -178,12 +178,12 @@ func TestStoredFormatV1(t *testing.T) {
 		assert.Equal(t, "its wanted scopes", slices.Equal(ses.Wanted, []string{"write"}), true)
 		assert.Equal(t, "its back-off", ses.Failing.Active(), true)
 
-		alice := record.Identity{Actor: "alice"}.Holder()
+		alice := record.Identity{Actor: "alice"}.HolderID()
 		p := open(person.ID(alice, h.catalog.PublicURL)).Person
 		assert.Equal(t, "alice's accounts", strings.Join(p.Accounts, " "), "notes@work")
 		ticket := assert.Must(authserver.ParseTicket("mcpt_ff8b23b22e5ea40b2970f3011255b744.O2QPTGL2GKVZU233W35GNUJFSZ.3.D6Dadx6gO-LBkRCPggLng3vN"))
 		assert.Equal(t, "the owner in her client's refresh token", ticket.Holder, alice.String())
-		assert.Equal(t, "her client's connection", p.Approval(ticket.BookID).Connection, "notes")
+		assert.Equal(t, "her client's connection", p.Approval(ticket.BookID).Target, "notes")
 		assert.Equal(t, "and its session", p.Approval(ticket.BookID).Session, v1Connection(h, "", "alice", "notes").ID.String())
 		assert.NoError(t, p.Approval(ticket.BookID).Refresh(ticket))
 

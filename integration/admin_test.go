@@ -106,8 +106,8 @@ func TestAdminPagesThroughACrowdedShard(t *testing.T) {
 	w := newWorld(t, "", "")
 	var want []string
 	for i := 0; len(want) < 80; i++ {
-		if who := (record.Identity{Actor: fmt.Sprint("p", i)}); who.Holder()[0] == 0 {
-			r := w.newRecord(record.ID{Holder: who.Holder()})
+		if who := (record.Identity{Actor: fmt.Sprint("p", i)}); who.HolderID()[0] == 0 {
+			r := w.newRecord(record.ID{Holder: who.HolderID()})
 			session.Part.Put(&r.Record, session.Session{Identity: who, Server: "old"})
 			r.save()
 			want = append(want, who.Actor+" old unconfigured")

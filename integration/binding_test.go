@@ -128,7 +128,7 @@ func TestAConfiguredClientNeverReachesStorage(t *testing.T) {
 	w.reload(settings(client.Secret))
 	assert.Equal(t, "caller with the new secret", whoami(alice, "demo"), "alice")
 
-	records := w.recordsOf(record.Identity{Actor: "alice"}.Holder())
+	records := w.recordsOf(record.Identity{Actor: "alice"}.HolderID())
 	assert.Equal(t, "records", len(records), 1)
 	assert.Lacks(t, string(assert.Must(json.Marshal(records))), "static-client", "first-secret", "second-secret")
 	assert.Equal(t, "registrations stored", len(w.recordsOf(record.Nobody)), 0)

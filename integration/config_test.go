@@ -41,7 +41,7 @@ func TestDirectiveComesAfterTheSitesOwnAuthentication(t *testing.T) {
 	assert.Equal(t, "caller", whoami(alice, "demo"), "alice")
 	assert.Equal(t, "records in the global storage", len(w.stored()), 0)
 	w.storage = own
-	assert.Equal(t, "records in its own", len(w.recordsOf(record.Identity{Actor: "alice"}.Holder())), 1)
+	assert.Equal(t, "records in its own", len(w.recordsOf(record.Identity{Actor: "alice"}.HolderID())), 1)
 }
 
 func TestKeysWorkAsPeopleSaveThem(t *testing.T) {

@@ -69,7 +69,7 @@ func TestEditsKeepWhatALaterVersionHasStored(t *testing.T) {
 	alice := w.person("alice")
 	client := signedInClient(t, w.gateway, alice, "demo")
 	assert.Must(alice.UntilCallback(connectDemo)) // a pending login too
-	records := append(w.recordsOf(record.Identity{Actor: "alice"}.Holder()), w.recordsOf(record.Nobody)...)
+	records := append(w.recordsOf(record.Identity{Actor: "alice"}.HolderID()), w.recordsOf(record.Nobody)...)
 	assert.Equal(t, "records: a session, a person and a registration", len(records), 3)
 	added := map[*storedRecord][]string{}
 	for _, r := range records {

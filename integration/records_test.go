@@ -80,7 +80,7 @@ func (g *gateway) recordAt(id record.ID) *storedRecord {
 func (g *gateway) sessionOf(actor, name string) *storedRecord {
 	g.t.Helper()
 	server, account, _ := strings.Cut(name, "@")
-	return g.onlyRecord(record.Identity{Actor: actor}.Holder(), func(r *storedRecord) bool {
+	return g.onlyRecord(record.Identity{Actor: actor}.HolderID(), func(r *storedRecord) bool {
 		ses := assert.Must(session.Part.In(r.Record))
 		return ses.Server == server && ses.Account == account
 	})
@@ -88,7 +88,7 @@ func (g *gateway) sessionOf(actor, name string) *storedRecord {
 
 func (g *gateway) personOf(actor string) *storedRecord {
 	g.t.Helper()
-	return g.recordAt(person.ID(record.Identity{Actor: actor}.Holder(), g.publicURL))
+	return g.recordAt(person.ID(record.Identity{Actor: actor}.HolderID(), g.publicURL))
 }
 
 func (r *storedRecord) save() { r.g.put(r.key, r.g.ring().Seal(r.key, r)) }

@@ -9,10 +9,10 @@ import (
 	"testing"
 	"time"
 
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/approval"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/authserver"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/person"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/seal"
-	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/signin"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/testbed"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/testbed/assert"
 )
@@ -63,7 +63,7 @@ func TestGatewayTokenGuards(t *testing.T) {
 		answers(t, assert.Must(c.net.Do(method, "/oauth/mcp/"+path, "", "Authorization", "Bearer "+c.access)), http.StatusUnauthorized)
 	}
 	providerToken := w.provider.Issue(testbed.Grant{User: "alice", Resource: w.upstream.Endpoint})
-	for _, token := range []string{c.refresh, providerToken, c.access[:len(c.access)-4], signin.TokenPrefix} {
+	for _, token := range []string{c.refresh, providerToken, c.access[:len(c.access)-4], approval.TokenPrefix} {
 		assert.Contains(t, whoami(c.net, "demo", "Authorization", "Bearer "+token), "401 from")
 	}
 	assert.Equal(t, "a direct caller", whoami(alice, "demo"), "alice")
@@ -167,7 +167,7 @@ func TestGatewayTokensAcrossNodes(t *testing.T) {
 		node.storageCalls()
 		for range 5 {
 			c.at(node).actsAs("alice")
-			assert.Contains(t, whoami(c.at(node).net, "demo", "Authorization", "Bearer "+signin.TokenPrefix+"junk"), "401 from")
+			assert.Contains(t, whoami(c.at(node).net, "demo", "Authorization", "Bearer "+approval.TokenPrefix+"junk"), "401 from")
 		}
 		assert.Equal(t, "storage calls", fmt.Sprint(node.storageCalls()), "[]")
 	}

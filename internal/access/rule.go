@@ -30,13 +30,13 @@ func NewRule(server string, matchers caddyhttp.MatcherSets, config []byte) *Rule
 //
 // A request with a gateway token has not been through authenticate, so any of
 // its headers could be made up. The rule then sees the snapshot of the sign-in instead.
-func (rule *Rule) Admit(r *http.Request, signIn *person.Snapshot) error {
+func (rule *Rule) Admit(r *http.Request, snapshot *person.Snapshot) error {
 	if rule == nil {
 		return nil
 	}
 	advice := "Ask the gateway's operator for access."
-	if signIn != nil {
-		defer restore(r, signIn)()
+	if snapshot != nil {
+		defer restore(r, snapshot)()
 		advice = "Ask the gateway's operator for access, then sign in again from your client."
 	}
 	if ok, err := rule.matchers.AnyMatchWithError(r); !ok || err != nil {

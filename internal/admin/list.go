@@ -128,7 +128,7 @@ func (a *call) visitAfter(after cursor, visit func(vault, entry, cursor) (more b
 // person, that way needs no storage.
 func (a *call) holdersToList(v vault) func(shard byte) ([]record.HolderID, error) {
 	if who, err := a.who(); err == nil && who.Actor != "" {
-		holder := who.Holder()
+		holder := who.HolderID()
 		return func(shard byte) ([]record.HolderID, error) {
 			return slices.DeleteFunc([]record.HolderID{holder}, func(h record.HolderID) bool { return h.Shard() != shard }), nil
 		}
@@ -183,7 +183,7 @@ func (a *call) matches(e entry, c Connection) bool {
 	}
 	if c.Status == Unreadable { // nothing is known of it but its holder
 		anyone := !a.params.Has("tenant") && !a.params.Has("actor")
-		return loose("status", c.Status) && !a.params.Has("server") && (anyone || e.id.Holder == a.named().Holder())
+		return loose("status", c.Status) && !a.params.Has("server") && (anyone || e.id.Holder == a.named().HolderID())
 	}
 	return c.Server != "" && exact("tenant", c.Tenant) && exact("actor", c.Actor) && loose("server", c.Server) && loose("status", c.Status)
 }

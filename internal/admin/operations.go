@@ -5,6 +5,7 @@ import (
 	"net/http"
 	"net/url"
 	"slices"
+	"strings"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem"
 )
@@ -34,7 +35,7 @@ var (
 	actorParam   = Param{Name: "actor", Help: "The person, exactly as the gateway knows them"}
 	serverParam  = Param{Name: "server", Help: "The server's name"}
 	accountParam = Param{Name: "account", Help: "A further account's name"}
-	statusParam  = Param{Name: "status", Help: "connected, pending, disconnected, unconfigured or unreadable"}
+	statusParam  = Param{Name: "status", Help: "One of " + strings.Join(statuses, ", ")}
 	gatewayParam = Param{Name: "gateway", Help: "Also work on the records of this former public_url"}
 
 	alsoUnconfigured = Param{Name: Unconfigured, IsSwitch: true, Help: "Also disconnect everyone from servers that this node's config no longer has"}

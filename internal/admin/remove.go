@@ -43,7 +43,7 @@ func (a *call) disconnect() error {
 			unmet = problem.New(http.StatusBadRequest, "give an actor for a personal server, and none for a shared or machine account")
 		}
 	}
-	a.eachOf(who.Holder(), t, func(v vault, e entry) {
+	a.eachOf(who.HolderID(), t, func(v vault, e entry) {
 		if _, configured := v.connection(e); !configured && e.session.Server == server && e.session.Account == account {
 			e.end(ctx, t)
 		}
@@ -75,14 +75,14 @@ func (a *call) remove() error {
 		return err
 	}
 	ctx, t := a.r.Context(), newTally()
-	a.eachOf(who.Holder(), t, func(_ vault, e entry) { e.end(ctx, t) })
+	a.eachOf(who.HolderID(), t, func(_ vault, e entry) { e.end(ctx, t) })
 	for _, g := range a.gateways {
 		if slices.ContainsFunc(g.Catalog.Servers, (*upstream.Server).Shared) {
 			t.ok(g.endStreamsOf(ctx, who))
 		}
 	}
 	// Others depend on the shared accounts that this person has connected, so the operator decides.
-	a.eachOf(record.Identity{Tenant: who.Tenant}.Holder(), t, func(_ vault, e entry) {
+	a.eachOf(record.Identity{Tenant: who.Tenant}.HolderID(), t, func(_ vault, e entry) {
 		if e.session.ConnectedBy == who.Actor && e.session.Grant != nil {
 			t.add("shared_kept")
 		}
@@ -95,7 +95,7 @@ func (a *call) remove() error {
 // end of the person's own record. The person may have none, and only a stored
 // record can be ended, so an empty one is stored first.
 func (g *Gateway) endStreamsOf(ctx context.Context, who record.Identity) error {
-	id := person.ID(who.Holder(), g.Catalog.PublicURL)
+	id := person.ID(who.HolderID(), g.Catalog.PublicURL)
 	err := record.Change(ctx, g.Store, id, func(*record.Record) error { return nil })
 	if err == nil {
 		_, err = g.Store.End(ctx, id)

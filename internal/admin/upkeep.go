@@ -104,8 +104,8 @@ func (a *call) prune() (err error) {
 	return a.finishAudited("prune", telemetry.Subject{}, t)
 }
 
-// dropAbandoned is an edit, where one might expect the record to be ended. An
-// end waits for no owner, so it could take away a login that had just begun.
+// dropAbandoned edits the record instead of ending it. An end waits for no
+// owner, so it could delete a login that had just begun.
 func dropAbandoned(r *record.Record) error {
 	result := record.ErrNoChange
 	if p, err := person.Part.In(*r); err == nil && p.Drop((*person.Approval).Expired) != nil {

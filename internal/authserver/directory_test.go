@@ -34,8 +34,8 @@ type clientSite struct {
 func newClientSite(t *testing.T) clientSite {
 	server := testbed.NewProvider(testbed.ProviderOptions{})
 	t.Cleanup(server.Close)
-	guard := must(oauth.NewHTTPClient(&http.Transport{DialContext: new(net.Dialer).DialContext}, []string{"127.0.0.1"}))
-	return clientSite{server.Server, must(NewDirectory(guard, nil))}
+	httpClient := must(oauth.NewHTTPClient(&http.Transport{DialContext: new(net.Dialer).DialContext}, []string{"127.0.0.1"}))
+	return clientSite{server.Server, must(NewDirectory(httpClient, nil))}
 }
 
 func (s clientSite) document(name string, headers ...string) testbed.Interceptor {

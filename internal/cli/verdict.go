@@ -73,7 +73,7 @@ func (v *verdict) examine(s *upstream.Server) error {
 			v.Steps = append(v.Steps, step)
 		}
 	}
-	if v.open = oauth.Is(err, oauth.NoSignIn); v.open {
+	if v.open = oauth.Is(err, oauth.NoLogin); v.open {
 		return nil
 	}
 	v.Issuer, v.Resource, v.Scopes = oauth.Redact(d.Provider.Issuer), oauth.Redact(d.Resource), s.Scopes(d, nil)

@@ -11,10 +11,9 @@ import (
 // AuthorizationCode has a person log in once, and lives on refresh tokens after that.
 type AuthorizationCode struct{}
 
-func (AuthorizationCode) NeedsLogin() bool       { return true }
-func (AuthorizationCode) ActsForPerson() bool    { return true }
-func (AuthorizationCode) SessionKind() string    { return "session" }
-func (AuthorizationCode) CheckClient(bool) error { return nil }
+func (AuthorizationCode) NeedsLogin() bool    { return true }
+func (AuthorizationCode) ActsForPerson() bool { return true }
+func (AuthorizationCode) SessionKind() string { return "session" }
 
 func (AuthorizationCode) CanRenew(held *oauth2.Token) bool { return held.RefreshToken != "" }
 

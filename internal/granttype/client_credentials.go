@@ -13,16 +13,16 @@ import (
 // ClientCredentials gets a machine token, which stands for the gateway's own client.
 type ClientCredentials struct{}
 
+func newClientCredentials(settings Settings) (Type, error) {
+	if !settings.Confidential {
+		return nil, errors.New("grant client_credentials needs client_id, issuer, and client_secret or private_key")
+	}
+	return ClientCredentials{}, nil
+}
+
 func (ClientCredentials) NeedsLogin() bool    { return false }
 func (ClientCredentials) ActsForPerson() bool { return false }
 func (ClientCredentials) SessionKind() string { return "machine session" }
-
-func (ClientCredentials) CheckClient(confidential bool) error {
-	if !confidential {
-		return errors.New("grant client_credentials needs client_id, issuer, and client_secret or private_key")
-	}
-	return nil
-}
 
 func (ClientCredentials) CanRenew(*oauth2.Token) bool { return true }
 

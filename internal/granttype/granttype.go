@@ -30,10 +30,6 @@ type Type interface {
 	// the setting never uses a token of the other type. It must never change.
 	SessionKind() string
 
-	// CheckClient returns why the type cannot work with a configured client
-	// that has, or lacks, a secret or key.
-	CheckClient(confidential bool) error
-
 	// CanRenew reports whether Renew can follow the token held, which may be empty.
 	CanRenew(held *oauth2.Token) bool
 
@@ -41,15 +37,22 @@ type Type interface {
 	Renew(ctx context.Context, client *oauth.HTTPClient, grant oauth.Grant) (oauth.Grant, error)
 }
 
-var byName = map[string]Type{
-	"authorization_code": AuthorizationCode{},
-	"client_credentials": ClientCredentials{},
+// Settings is what the types need to know of a server's config.
+type Settings struct {
+	Confidential bool // the configured client has a secret or a key
 }
 
-// Named returns the type for a value of the grant setting, which may be empty.
-func Named(name string) (Type, error) {
-	if t := byName[cmp.Or(name, "authorization_code")]; t != nil {
-		return t, nil
+// byName makes each type, or says what its settings lack.
+var byName = map[string]func(Settings) (Type, error){
+	"authorization_code": func(Settings) (Type, error) { return AuthorizationCode{}, nil },
+	"client_credentials": newClientCredentials,
+}
+
+// New returns the type for a value of the grant setting, which may be empty.
+func New(name string, settings Settings) (Type, error) {
+	newType := byName[cmp.Or(name, "authorization_code")]
+	if newType == nil {
+		return nil, fmt.Errorf("grant must be %s, not %q", strings.Join(slices.Sorted(maps.Keys(byName)), " or "), name)
 	}
-	return nil, fmt.Errorf("grant must be %s, not %q", strings.Join(slices.Sorted(maps.Keys(byName)), " or "), name)
+	return newType(settings)
 }

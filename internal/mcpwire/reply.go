@@ -62,10 +62,10 @@ func (b Body) RefusalStatus() int {
 }
 
 // connectKey names the gateway's own input request. Every body is searched for
-// its mark, which is quick because that begins with a rare byte.
+// its suffix, which is quick because "~" is rare.
 const (
-	connectMark = "~mcp_oauth"
-	connectKey  = "connect" + connectMark
+	connectSuffix = "~mcp_oauth"
+	connectKey    = "connect" + connectSuffix
 )
 
 // AskToOpen returns a result that has the client open link and try again, or
@@ -105,7 +105,7 @@ func (b Body) AskToOpen(data []byte, link, message string) any {
 // TakeAnswer removes the client's answer to AskToOpen from a request, and
 // returns its action. A request without one comes back as it is.
 func TakeAnswer(data []byte) (rest []byte, action string) {
-	if !bytes.Contains(data, []byte(connectMark)) {
+	if !bytes.Contains(data, []byte(connectSuffix)) {
 		return data, ""
 	}
 	var request, params, answers map[string]json.RawMessage

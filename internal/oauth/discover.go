@@ -69,7 +69,7 @@ func (w *walk) run(ctx context.Context, challenge *Challenge) (Discovery, error)
 	if d.Scopes == nil {
 		d.Scopes = SplitScopes(metadata.List("scopes_supported")...)
 	}
-	if !Is(unchallenged, NoSignIn) {
+	if !Is(unchallenged, NoLogin) {
 		d.Unanswered = unchallenged
 	}
 	switch origin := Origin(w.URL); {
@@ -136,7 +136,7 @@ func (w *walk) probe(ctx context.Context, challenge *Challenge) error {
 	case reply.unavailable():
 		return outage("%s answers with %s", where, reply.Describe())
 	case reply.OK() && !reply.is("text/html"), reply.Status == http.StatusBadRequest, parseDocument(reply.Body).Text("jsonrpc") != "":
-		return &Error{Kind: NoSignIn, Message: where + " asks for no sign-in and publishes no OAuth metadata, so there is nothing to connect"}
+		return &Error{Kind: NoLogin, Message: where + " asks for no sign-in and publishes no OAuth metadata, so there is nothing to connect"}
 	}
 	return refused("%s does not look like an MCP endpoint: it answers with %s; check the server's URL", where, reply.Describe())
 }

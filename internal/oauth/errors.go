@@ -63,7 +63,7 @@ const (
 	Outage                 // nothing was learnt; try again later
 	DeadGrant              // the code or refresh token is no longer good
 	DeadClient             // the provider does not accept the client
-	NoSignIn               // the server asks for no token and offers none
+	NoLogin                // the server asks for no token and offers none
 )
 
 func (e *Error) Error() string { return e.Message }

@@ -76,14 +76,14 @@ func FuzzDocuments(f *testing.F) {
 			"https://mcp.test/.well-known/oauth-authorization-server": provider,
 			"https://mcp.test/r": client,
 		}}
-		guard := w.guard(t, "mcp.test")
-		d, _, err := Discoverer{HTTP: guard, URL: "https://mcp.test/mcp"}.Discover(t.Context(), &Challenge{})
+		httpClient := w.httpClient(t, "mcp.test")
+		d, _, err := Discoverer{HTTP: httpClient, URL: "https://mcp.test/mcp"}.Discover(t.Context(), &Challenge{})
 		if err == nil {
 			err = d.Provider.CheckLogin(false)
 		}
 		g := Grant{Provider: d.Provider, Resource: d.Resource, Asked: d.Scopes}
 		if err == nil {
-			g.Client, err = guard.Register(t.Context(), d.Provider, "https://gateway.test/c", d.Scopes, "")
+			g.Client, err = httpClient.Register(t.Context(), d.Provider, "https://gateway.test/c", d.Scopes, "")
 		}
 		if err != nil {
 			checkShowable(t, err)

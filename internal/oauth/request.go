@@ -23,8 +23,8 @@ const (
 	probeTimeout = 5 * time.Second
 	fetchTimeout = 10 * time.Second
 
-	// exchangeTimeout ends while the browser still waits to be told.
-	exchangeTimeout = 45 * time.Second
+	// redeemTimeout ends while the browser still waits to be told.
+	redeemTimeout = 45 * time.Second
 
 	// TokenTimeout is long because giving up on a refresh may lose the grant.
 	TokenTimeout = 60 * time.Second

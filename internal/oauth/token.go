@@ -10,9 +10,9 @@ import (
 	"time"
 )
 
-// Exchange redeems an authorization code.
-func (hc *HTTPClient) Exchange(ctx context.Context, grant Grant, code, verifier, callback string) (Grant, error) {
-	ctx, cancel := context.WithTimeout(ctx, exchangeTimeout)
+// Redeem spends an authorization code.
+func (hc *HTTPClient) Redeem(ctx context.Context, grant Grant, code, verifier, callback string) (Grant, error) {
+	ctx, cancel := context.WithTimeout(ctx, redeemTimeout)
 	defer cancel()
 	form := url.Values{"grant_type": {"authorization_code"}, "code": {code}, "code_verifier": {verifier}, "redirect_uri": {callback}}
 	return hc.obtain(ctx, grant, form, grant.Resource)

@@ -35,8 +35,8 @@ func noNetwork(context.Context, string, string) (net.Conn, error) {
 	return nil, errors.New("no network")
 }
 
-// guard can neither dial nor look a name up.
-func (w *web) guard(t *testing.T, hosts ...string) *HTTPClient {
+// httpClient can neither dial nor look a name up.
+func (w *web) httpClient(t *testing.T, hosts ...string) *HTTPClient {
 	transport := &http.Transport{DialContext: noNetwork}
 	g, err := NewHTTPClient(transport, hosts)
 	if err != nil {
@@ -73,8 +73,8 @@ func TestRulesForVendorsHosts(t *testing.T) {
 				c.fetched + "/.well-known/openid-configuration":             fmt.Sprintf(`{"issuer":%q,"authorization_endpoint":"%s/authorize","token_endpoint":"%[2]s/token"}`, c.named, c.fetched),
 				c.fetched + "/token": `{"access_token":"a"}`,
 			}}
-			guard := w.guard(t, "*.test", "*.com")
-			d, _, err := Discoverer{HTTP: guard, URL: server, Issuer: c.pinned}.Discover(t.Context(), &Challenge{})
+			httpClient := w.httpClient(t, "*.test", "*.com")
+			d, _, err := Discoverer{HTTP: httpClient, URL: server, Issuer: c.pinned}.Discover(t.Context(), &Challenge{})
 			if err != nil {
 				t.Fatal(err)
 			}
@@ -84,7 +84,7 @@ func TestRulesForVendorsHosts(t *testing.T) {
 			if got := strings.Join([]string{q.Get("resource"), q.Get("access_type"), q.Get("prompt")}, " "); got != c.login {
 				t.Errorf("the login has %q, want %q", got, c.login)
 			}
-			if _, err := guard.Refresh(t.Context(), g); err != nil {
+			if _, err := httpClient.Refresh(t.Context(), g); err != nil {
 				t.Fatal(err)
 			}
 			if got := w.form.Get("resource") + " " + w.form.Get("scope"); got != c.refresh {

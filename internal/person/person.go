@@ -34,13 +34,13 @@ type Person struct {
 // Approval is a person's consent that one client may use one connection.
 type Approval struct {
 	authserver.TicketBook
-	Connection string   `json:"connection"`
-	Session    string   `json:"session"` // the ID of its record, which changes with the server's URL or grant type
-	SignIn     Snapshot `json:"seen"`
+	Target   string   `json:"connection"`
+	Session  string   `json:"session"` // the ID of its record, which changes with the server's URL or grant type
+	Snapshot Snapshot `json:"seen"`
 
 	// Clients try a refresh before they authorize again, so refreshes have to
-	// fail once the connection needs a login. These tell when.
-	WasConnected bool    `json:"needs_grant,omitempty"` // at the time of the approval, and by a login that the person can repeat
+	// fail once the session needs a new login. These two help to notice that.
+	WasConnected bool    `json:"needs_grant,omitempty"` // at the approval, the session had a login that this person may redo
 	StaleLogin   *string `json:"stale_login,omitempty"` // the login under which the client was last challenged
 
 	Repairs int `json:"repairs,omitempty"` // how many challenges in a row led to this approval
@@ -62,7 +62,7 @@ type Snapshot struct {
 
 // Handle is the same for all approvals of one client for one connection.
 func (a *Approval) Handle() string {
-	return fmt.Sprintf("%x", record.Hash(a.Client.Digest, a.Connection))
+	return fmt.Sprintf("%x", record.Hash(a.Client.Digest, a.Target))
 }
 
 // MaxApprovals bounds a person's record.
@@ -111,7 +111,7 @@ func (p *Person) Clients(forgetURL string) []pages.Client {
 		if !ok {
 			i, seen[a.Handle()] = len(clients), len(clients)
 			clients = append(clients, pages.Client{
-				Name: a.Client.Name, Destination: a.Client.Destination, Connection: a.Connection,
+				Name: a.Client.Name, Destination: a.Client.Destination, Connection: a.Target,
 				Approved: a.Approved, RevokeURL: forgetURL + a.Handle(),
 			})
 		}

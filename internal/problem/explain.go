@@ -39,7 +39,7 @@ func Explain(err error) *Problem {
 		p = New(http.StatusInternalServerError, "The gateway has kept your data, but %v. Ask the operator to restore the key, or disconnect to start afresh.", err)
 	case fromProvider && provider.Kind == oauth.Outage:
 		p = Unavailable(5*time.Second, "The provider is unavailable: %v. Try again shortly.", err)
-	case fromProvider && provider.Kind == oauth.NoSignIn:
+	case fromProvider && provider.Kind == oauth.NoLogin:
 		return New(http.StatusBadRequest, "%v. Use the MCP URL as it is.", err)
 	case fromProvider:
 		p = New(http.StatusBadGateway, "Signing in cannot work until the gateway's operator resolves this: %v.", err)

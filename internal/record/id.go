@@ -13,9 +13,9 @@ type Identity struct {
 	Actor  string `json:"actor,omitempty"`
 }
 
-// Holder returns the holder of the person's records. Without an actor, it is
+// HolderID returns the holder of the person's records. Without an actor, it is
 // the holder of what the whole tenant shares.
-func (who Identity) Holder() HolderID { return Hash("person", who.Tenant, who.Actor) }
+func (who Identity) HolderID() HolderID { return Hash("person", who.Tenant, who.Actor) }
 
 // HolderID says whose a record is.
 type HolderID [16]byte

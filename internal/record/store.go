@@ -37,7 +37,7 @@ type Record struct {
 const Format = 1
 
 // An Edit changes a record, or returns why not. It may run several times, each
-// time on a fresh read, so it must have no other effect.
+// time on a fresh read, so any other effect must be safe to repeat.
 type Edit func(*Record) error
 
 // Store keeps sealed records for a cluster.

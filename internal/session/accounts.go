@@ -17,7 +17,7 @@ const MaxAccounts = 20
 
 // PersonID names the record of the caller, whoever holds the session.
 func (c Connection) PersonID() record.ID {
-	return person.ID(c.Caller.Holder(), c.manager.Catalog.PublicURL)
+	return person.ID(c.Caller.HolderID(), c.manager.Catalog.PublicURL)
 }
 
 // listAccount adds a named account to the caller's list.

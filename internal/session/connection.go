@@ -19,7 +19,7 @@ type Connection struct {
 
 // Connection touches no storage.
 func (m *Manager) Connection(caller record.Identity, t upstream.Target) Connection {
-	return Connection{t, caller, record.ID{Holder: t.Server.Holder(caller).Holder(), Name: t.SessionName()}, m}
+	return Connection{t, caller, record.ID{Holder: t.Server.Holder(caller).HolderID(), Name: t.SessionName()}, m}
 }
 
 // Read returns the session as it is stored, which is empty if there is none.

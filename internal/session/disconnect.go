@@ -46,8 +46,8 @@ type Ended struct {
 }
 
 // End deletes a record, revokes the grant that it held and writes the audit
-// line. It also works for a server that has left the config. If the subject is
-// zero, it is the holder of the session, should the record turn out to have one.
+// line. It also works for a server that has left the config. If about is zero,
+// the line is about the stored session, and a record without one gets no line.
 func (m *Manager) End(ctx context.Context, id record.ID, about telemetry.Subject, by string) (Ended, error) {
 	last, err := m.Store.End(ctx, id)
 	if err != nil {

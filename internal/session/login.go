@@ -56,7 +56,7 @@ type LoginOptions struct {
 	StartOver bool   // replace a pending login instead of resuming it
 	NoOffline bool   // do not add the scope offline_access
 
-	// Then is what the caller wants back when the login ends. It is only stored.
+	// Then is opaque data, stored with the login and returned with it when it ends.
 	Then jsontext.Value
 }
 
@@ -64,7 +64,7 @@ type LoginOptions struct {
 func (c Connection) BeginLogin(ctx context.Context, options LoginOptions) (authorizeURL string, err error) {
 	ses, err := c.Read(ctx)
 	if err == nil {
-		err = c.checkNoLogin(&ses, options)
+		err = c.mayStartLogin(&ses, options)
 	}
 	if err == nil {
 		ses, err = c.storeNewLogin(ctx, &ses, options)
@@ -77,9 +77,9 @@ func (c Connection) BeginLogin(ctx context.Context, options LoginOptions) (autho
 	return g.AuthorizeURL(c.Server.CallbackURL, l.State, l.Verifier, c.Server.OAuth.AuthorizeParams), nil
 }
 
-// checkNoLogin returns record.ErrNoChange if the pending login is this
-// browser's to resume, and a problem if it is another's.
-func (c Connection) checkNoLogin(ses *Session, options LoginOptions) error {
+// mayStartLogin returns nil if a new login may start. If one is pending, it returns
+// record.ErrNoChange to the browser that can resume it, and a problem to any other.
+func (c Connection) mayStartLogin(ses *Session, options LoginOptions) error {
 	switch l := ses.Pending; {
 	case !l.CanComplete(c.Server) || options.StartOver:
 		return nil
@@ -99,7 +99,7 @@ func (c Connection) storeNewLogin(ctx context.Context, before *Session, options 
 		return Session{}, err
 	}
 	ses, err := c.change(ctx, func(ses *Session) error {
-		err := c.checkNoLogin(ses, options)
+		err := c.mayStartLogin(ses, options)
 		if err == nil {
 			ses.Pending = l
 		}

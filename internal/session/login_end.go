@@ -47,7 +47,7 @@ func (c Connection) CompleteLogin(ctx context.Context, code string, verify Verif
 
 func (c Connection) redeem(ctx context.Context, owned record.Owned[Session], before Session, l *Login, code string) error {
 	asked, _ := l.Grant.Usable(c.Server)
-	g, err := c.Server.HTTP.Exchange(ctx, asked, code, l.Verifier, c.Server.CallbackURL)
+	g, err := c.Server.HTTP.Redeem(ctx, asked, code, l.Verifier, c.Server.CallbackURL)
 	if err != nil {
 		_ = owned.Release(before) // it is saved already
 		return c.redeemFailed(ctx, l, err)

@@ -107,8 +107,9 @@ func (c Connection) checkRefresh(ses *Session, staleID string, rejected bool) er
 	return nil
 }
 
-// grantAnew returns the grant to ask for where no login has left one, and
-// otherwise nil. Its discovery is slow, so it comes before the lease.
+// grantAnew is for grant types without a login, and returns nil for the others.
+// It discovers the provider and builds the grant to ask for. That is slow, so it
+// comes before the lease.
 func (c Connection) grantAnew(ctx context.Context, needed func(*Session) error) (*Grant, error) {
 	if c.Server.GrantType.NeedsLogin() {
 		return nil, nil

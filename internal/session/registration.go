@@ -36,8 +36,8 @@ type Registration struct {
 
 const doubtInterval = 10 * time.Minute
 
-// assignClient gives g its client. The client doubted, if any, is one whose
-// last login never came back: the provider may have forgotten it.
+// assignClient gives g its client. doubted, unless empty, is the ID of a client
+// whose last login never came back: the provider may have forgotten it.
 func (c Connection) assignClient(ctx context.Context, g *Grant, doubted string) error {
 	source, err := c.Server.ClientSource(g.Provider)
 	switch source {

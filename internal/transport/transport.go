@@ -27,7 +27,7 @@ func ForServer(ctx caddy.Context, config json.RawMessage, server *url.URL, trust
 	if err != nil {
 		return nil, nil, err
 	}
-	client, err := Guarded(ctx, config, append([]string{server.Hostname()}, trusted...))
+	client, err := NewClient(ctx, config, append([]string{server.Hostname()}, trusted...))
 	if err != nil {
 		return nil, nil, err
 	}
@@ -35,8 +35,8 @@ func ForServer(ctx caddy.Context, config json.RawMessage, server *url.URL, trust
 	return direct, client, nil
 }
 
-// Guarded returns a client that reaches no private host but the trusted ones.
-func Guarded(ctx caddy.Context, config json.RawMessage, trusted []string) (*oauth.HTTPClient, error) {
+// NewClient returns a client that reaches no private host but the trusted ones.
+func NewClient(ctx caddy.Context, config json.RawMessage, trusted []string) (*oauth.HTTPClient, error) {
 	t, err := load(ctx, config, true)
 	if err != nil {
 		return nil, err

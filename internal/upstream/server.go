@@ -72,7 +72,7 @@ type Settings struct {
 	// accept a client that it has refused.
 	CredentialsDigest string
 
-	PreferDocument    bool   // to registering
+	PreferDocument    bool   // use a metadata document even where registration is offered
 	ClientMetadataURL string // of a document that is hosted elsewhere
 }
 

@@ -9,8 +9,9 @@ import (
 
 	"github.com/caddyserver/caddy/v2"
 
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/approval"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/authserver"
-	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/signin"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/setting"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/transport"
 )
 
@@ -30,7 +31,7 @@ type AuthorizationServer struct {
 	TransportRaw json.RawMessage `json:"transport,omitempty" caddy:"namespace=http.reverse_proxy.transport inline_key=protocol"`
 }
 
-func (h *Handler) provisionSignIn(ctx caddy.Context) error {
+func (h *Handler) provisionApprovals(ctx caddy.Context) error {
 	a := h.AuthorizationServer
 	if a == nil {
 		return nil
@@ -46,7 +47,7 @@ func (h *Handler) provisionSignIn(ctx caddy.Context) error {
 	if err != nil {
 		return fmt.Errorf("authorization_server: %w", err)
 	}
-	h.signIn = &signin.Service{
+	h.approvals = &approval.Service{
 		Store: h.store, Memory: h.node.gatewayTokens, Catalog: h.catalog, Rules: h.rules, Sessions: h.sessions, Clients: clients, Log: h.log,
 		TokenLifetime: lifetime, HasTenants: h.Tenant != "",
 	}
@@ -54,16 +55,16 @@ func (h *Handler) provisionSignIn(ctx caddy.Context) error {
 }
 
 func (a *AuthorizationServer) loadDirectory(ctx caddy.Context) (*authserver.Directory, error) {
-	trusted, err := expandList("allow_private_hosts", a.AllowPrivateHosts)
+	trusted, err := setting.ExpandList("allow_private_hosts", a.AllowPrivateHosts)
 	if err != nil {
 		return nil, err
 	}
-	client, err := transport.Guarded(ctx, a.TransportRaw, trusted)
+	client, err := transport.NewClient(ctx, a.TransportRaw, trusted)
 	if err != nil {
 		return nil, err
 	}
 	a.TransportRaw = nil // trace logs print exported fields, and a proxy's URL may hold a password
-	if err := expandValues("client_document", a.ClientDocuments); err != nil {
+	if err := setting.ExpandValues("client_document", a.ClientDocuments); err != nil {
 		return nil, err
 	}
 	clients, err := authserver.NewDirectory(client, a.ClientDocuments)

@@ -1,4 +1,4 @@
-package signin
+package approval
 
 import (
 	"bytes"
@@ -23,7 +23,7 @@ type Token struct {
 	Shared   bool             `json:"shared,omitempty"`
 	Approval string           `json:"approval"`
 	Expires  int64            `json:"expires"`        // Unix milliseconds
-	SignIn   *person.Snapshot `json:"seen,omitempty"` // if the server has an allow rule
+	Snapshot *person.Snapshot `json:"seen,omitempty"` // if the server has an allow rule
 
 	// Stamp is the value of the stamp under which the approval was read. While
 	// that is fresh, nothing was revoked, and no node needs to read it again.
@@ -49,7 +49,7 @@ func (s *Service) issue(p presented, t upstream.Target) string {
 		Expires: time.Now().Add(s.TokenLifetime).UnixMilli(), Stamp: p.stamp.Value,
 	}
 	if s.Rules[t.Server.Name] != nil {
-		token.SignIn = &p.approval.SignIn
+		token.Snapshot = &p.approval.Snapshot
 	}
 	return TokenPrefix + s.Store.Keys().SealText(TokenPrefix+s.Catalog.PublicURL, token)
 }
@@ -61,7 +61,7 @@ func (s *Service) open(text string) *Token {
 	if token.sealedBy, err = s.Store.Keys().OpenText(TokenPrefix+s.Catalog.PublicURL, strings.TrimPrefix(text, TokenPrefix), token); err != nil {
 		return nil
 	}
-	token.holder = token.Holder()
+	token.holder = token.HolderID()
 	token.latest.Store(&record.Stamp{Value: token.Stamp, Expires: time.UnixMilli(token.Expires)})
 	return token
 }
@@ -82,7 +82,7 @@ func (s *Service) openOnce(text string) *Token {
 // target. An error means that this could not be found out.
 func (s *Service) Verify(ctx context.Context, text string, t upstream.Target) (*Token, error) {
 	now, token := time.Now(), s.openOnce(text)
-	if token == nil || now.UnixMilli() >= token.Expires || !token.isFor(t) || !s.signInSuffices(token.Identity, token.SignIn, t) {
+	if token == nil || now.UnixMilli() >= token.Expires || !token.isFor(t) || !s.signInSuffices(token.Identity, token.Snapshot, t) {
 		return nil, nil
 	}
 	if revoked, err := s.Revoked(ctx, token, now); revoked || err != nil {

@@ -1,4 +1,4 @@
-package signin
+package approval
 
 import (
 	"context"
@@ -42,7 +42,7 @@ func (s *Service) lookUp(ctx context.Context, text string, client authserver.Cre
 
 // approvedConnection returns what the ticket is for, if that is still configured and is the resource asked for.
 func (s *Service) approvedConnection(p presented, resource string) (c session.Connection, err error) {
-	t, ok := s.Catalog.Find(p.approval.Connection)
+	t, ok := s.Catalog.Find(p.approval.Target)
 	if ok {
 		c = s.Sessions.Connection(p.who, t)
 	}
@@ -59,7 +59,7 @@ func (s *Service) approvedConnection(p presented, resource string) (c session.Co
 
 // checkStillUseful fails a refresh when only a new authorization can mend the connection.
 func (s *Service) checkStillUseful(ctx context.Context, a *person.Approval, c session.Connection) error {
-	stale := !s.signInSuffices(c.Caller, &a.SignIn, c.Target)
+	stale := !s.signInSuffices(c.Caller, &a.Snapshot, c.Target)
 	if !stale && (a.WasConnected || a.StaleLogin != nil) {
 		ses, err := c.Read(ctx)
 		if err != nil {

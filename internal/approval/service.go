@@ -1,7 +1,7 @@
-// Package signin is the gateway's own authorization server, through which stock
-// MCP clients sign in: a person's consent, the tokens that follow from it, and
-// their end. Package authserver has the rules that need no storage.
-package signin
+// Package approval lets a person approve an MCP client: the consent, the tokens
+// that follow from it, and their end. With package authserver, which has the
+// rules that need no storage, it is the gateway's own authorization server.
+package approval
 
 import (
 	"context"
@@ -47,6 +47,6 @@ func (s *Service) personID(holder record.HolderID) record.ID {
 // signInSuffices reports whether an earlier sign-in established all that the
 // config now asks. Requests and refreshes both ask this. If they disagreed, a
 // client would refresh, be refused and refresh again for ever.
-func (s *Service) signInSuffices(who record.Identity, signIn *person.Snapshot, t upstream.Target) bool {
-	return (who.Tenant != "") == s.HasTenants && s.Rules[t.Server.Name].Covers(signIn)
+func (s *Service) signInSuffices(who record.Identity, snapshot *person.Snapshot, t upstream.Target) bool {
+	return (who.Tenant != "") == s.HasTenants && s.Rules[t.Server.Name].Covers(snapshot)
 }

@@ -1,4 +1,4 @@
-package signin
+package approval
 
 import (
 	"context"
@@ -74,7 +74,7 @@ func challengedUnder(a *person.Approval, ses *session.Session) bool {
 // knows a client by name, since some register anew each time.
 func repairsBefore(next *person.Approval, earlier []person.Approval) int {
 	for _, a := range slices.Backward(earlier) {
-		if a.Expired() || a.Connection != next.Connection || a.Client.Name != next.Client.Name {
+		if a.Expired() || a.Target != next.Target || a.Client.Name != next.Client.Name {
 			continue
 		}
 		if a.StaleLogin != nil && time.Since(a.Approved) < repairWindow {

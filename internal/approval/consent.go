@@ -1,4 +1,4 @@
-package signin
+package approval
 
 import (
 	"context"
@@ -19,8 +19,8 @@ import (
 // It travels sealed in the consent form, so that showing the form stores nothing.
 type Consent struct {
 	authserver.Request
-	Connection string    `json:"connection"`
-	Expires    time.Time `json:"expires"`
+	Target  string    `json:"connection"`
+	Expires time.Time `json:"expires"`
 }
 
 // Ask reads an authorization request. After an *authserver.Error, the
@@ -33,7 +33,7 @@ func (s *Service) Ask(rawQuery string) (asked Consent, t upstream.Target, err er
 	if asked.Request, err = s.Clients.ReadRequest(context.Background(), query); err == nil {
 		t, err = s.resourceTarget(query.Get("resource"))
 	}
-	asked.Connection, asked.Expires = t.Name(), time.Now().Add(session.LoginLifetime)
+	asked.Target, asked.Expires = t.Name(), time.Now().Add(session.LoginLifetime)
 	return asked, t, err
 }
 
@@ -45,7 +45,7 @@ func (s *Service) SealConsent(who record.Identity, asked Consent) string {
 // OpenConsent is the counterpart of SealConsent.
 func (s *Service) OpenConsent(who record.Identity, sealed string) (asked Consent, t upstream.Target, err error) {
 	_, err = s.Store.Keys().OpenText(s.consentLabel(who), sealed, &asked)
-	t, known := s.Catalog.Find(asked.Connection)
+	t, known := s.Catalog.Find(asked.Target)
 	if err != nil || !known || time.Now().After(asked.Expires) {
 		return asked, t, problem.Forbidden("This consent form has expired or was made for someone else. Start again from your MCP client.")
 	}
@@ -53,14 +53,14 @@ func (s *Service) OpenConsent(who record.Identity, sealed string) (asked Consent
 }
 
 func (s *Service) consentLabel(who record.Identity) string {
-	return "consent " + who.Holder().String() + s.Catalog.PublicURL
+	return "consent " + who.HolderID().String() + s.Catalog.PublicURL
 }
 
 // Approve stores the caller's approval, and returns the URL that takes the
 // client its code. connected says whether the session has a grant.
-func (s *Service) Approve(ctx context.Context, c session.Connection, asked Consent, signIn person.Snapshot, connected bool) (location string, err error) {
+func (s *Service) Approve(ctx context.Context, c session.Connection, asked Consent, snapshot person.Snapshot, connected bool) (location string, err error) {
 	a := person.Approval{
-		TicketBook: authserver.NewTicketBook(asked.Request), Connection: c.Name(), Session: c.ID.String(), SignIn: signIn,
+		TicketBook: authserver.NewTicketBook(asked.Request), Target: c.Name(), Session: c.ID.String(), Snapshot: snapshot,
 		WasConnected: connected && c.Server.MayManage(c.Caller) == nil,
 	}
 	_, err = person.Part.Change(ctx, s.Store, c.PersonID(), func(p *person.Person) error {
@@ -72,12 +72,12 @@ func (s *Service) Approve(ctx context.Context, c session.Connection, asked Conse
 		return "", err
 	}
 	s.Log.Audit("approval", c.Subject(c.Caller), zap.String("client", a.Client.Name), zap.String("destination", a.Client.Destination))
-	return asked.Answer(s.Catalog.PublicURL, url.Values{"code": {a.Ticket(c.Caller.Holder().String())}}), nil
+	return asked.Answer(s.Catalog.PublicURL, url.Values{"code": {a.Ticket(c.Caller.HolderID().String())}}), nil
 }
 
 // Forget ends a person's approvals of one client, given by its handle.
 func (s *Service) Forget(ctx context.Context, who record.Identity, handle string) error {
-	return s.endApprovals(ctx, who.Holder(), "the person", func(a *person.Approval) bool { return a.Handle() == handle })
+	return s.endApprovals(ctx, who.HolderID(), "the person", func(a *person.Approval) bool { return a.Handle() == handle })
 }
 
 func (s *Service) endApproval(ctx context.Context, p presented, by string) error {
@@ -97,7 +97,7 @@ func (s *Service) endApprovals(ctx context.Context, holder record.HolderID, by s
 		return err
 	}
 	for _, a := range ended {
-		t, _ := s.Catalog.Find(a.Connection)
+		t, _ := s.Catalog.Find(a.Target)
 		s.Log.Audit("revocation", t.Subject(p.Identity), zap.String("client", a.Client.Name), zap.String("by", by))
 	}
 	return s.Store.Invalidate(ctx, holder) // even if nothing ended: an earlier try may have failed here
