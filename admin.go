@@ -29,7 +29,7 @@ func loadedGateways() (gateways []*admin.Gateway) {
 		h := key.(*Handler)
 		gateways = append(gateways, &admin.Gateway{
 			StorageID: h.node.stores.key.storage, Store: h.store, Catalog: h.catalog, Sessions: h.sessions, Log: h.log,
-			HasTenants: h.Tenant != "", ReadKeys: h.readKeys,
+			HasTenants: h.Tenant != "", OwnKeys: h.store.keys, ReadKeys: h.readKeys,
 		})
 	}
 	return gateways

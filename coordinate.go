@@ -59,7 +59,7 @@ func (s *store) Own(ctx context.Context, id record.ID, edit record.Edit) (record
 func unlessNewer(edit record.Edit) record.Edit {
 	return func(r *record.Record) error {
 		err := edit(r)
-		if err == nil && r.Format > record.Format {
+		if err == nil && r.Newer() {
 			return record.ErrNewer
 		}
 		return err

@@ -10,9 +10,7 @@ import (
 	"testing"
 
 	"github.com/caddyserver/caddy/v2"
-	"github.com/caddyserver/caddy/v2/caddyconfig"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
-	"github.com/caddyserver/caddy/v2/modules/filestorage"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/seal"
@@ -47,13 +45,7 @@ func BenchmarkForward(b *testing.B) {
 		{"1MB, tool rules", 1, 1 << 20, []string{"delete_*"}},
 	} {
 		b.Run(c.name, func(b *testing.B) {
-			server := &Server{Name: "demo", URL: "http://127.0.0.1:1/mcp", DenyTools: c.denied}
-			h := &Handler{PublicURL: "http://localhost", EncryptionKeys: []string{seal.NewKey()}, Actor: "{person}", Servers: []*Server{server}}
-			assert.NoError(b, h.Provision(assert.Must(caddy.ProvisionContext(&caddy.Config{
-				Logging:    &caddy.Logging{Logs: map[string]*caddy.CustomLog{"default": {BaseLog: caddy.BaseLog{Level: "ERROR"}}}},
-				StorageRaw: caddyconfig.JSONModuleObject(filestorage.FileStorage{Root: b.TempDir()}, "module", "file_system", nil),
-			}))))
-			defer func() { assert.NoError(b, h.Cleanup()) }()
+			h := provisioned(b, b.TempDir(), seal.NewKey(), &Server{Name: "demo", URL: "http://127.0.0.1:1/mcp", DenyTools: c.denied})
 			h.catalog.Servers[0].Transport = cannedServer(strings.Repeat(" ", 1<<10))
 			h.store.storage = newCountingStorage() // which is quicker to fill
 			people := make([]any, c.people)

@@ -27,7 +27,7 @@ type streamTerms struct {
 	listening bool // the stream would never end by itself
 }
 
-// watchPerson comes before the request is sent. The reply may be long in coming,
+// watchPerson comes just before the request is sent. The reply may be long in coming,
 // and a removal in that time must count.
 func (x *mcpCall) watchPerson(ctx context.Context) (err error) {
 	if x.token == nil && x.conn.Server.Shared() {

@@ -1,7 +1,6 @@
 package mcpoauth
 
 import (
-	"errors"
 	"net/http"
 	"slices"
 	"strings"
@@ -12,7 +11,7 @@ import (
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/pages"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/person"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem"
-	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/seal"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/session"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/upstream"
 )
@@ -26,8 +25,8 @@ func (v *visit) showConnections() error {
 		page.Notice = "Disconnected here, but the provider did not confirm the revocation. You can also remove this gateway in your account's settings there."
 	}
 	asJSON := accepts(v.r, "application/json")
-	// On the page, a record that no key opens must not hide the button that clears it.
-	fatal := func(err error) bool { return err != nil && (asJSON || !errors.Is(err, seal.ErrUnreadable)) }
+	// On the page, a record that cannot be read must not hide the button that clears it.
+	fatal := func(err error) bool { return err != nil && (asJSON || !record.Unreadable(err)) }
 	p, err := person.Part.Read(v.r.Context(), v.h.store, person.ID(v.who.HolderID(), v.h.catalog.PublicURL))
 	if fatal(err) {
 		return err

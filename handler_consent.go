@@ -87,7 +87,7 @@ func waitingClient(l *session.Login) (asked approval.Consent, waiting bool) {
 // approve stores the approval and sends the client its code.
 func (v *visit) approve(c session.Connection, asked approval.Consent, connected bool) error {
 	if v.h.approvals == nil { // a reload removed it while the person was at the provider
-		return v.redirect(v.h.catalog.RouteURL(""))
+		return v.refuseClient(asked, authserver.Errorf(authserver.Unavailable, "this gateway no longer lets clients sign in"))
 	}
 	snapshot, err := v.h.rules[c.Server.Name].Snapshot(v.r, v.sent)
 	if err != nil {

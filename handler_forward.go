@@ -78,10 +78,14 @@ func (x *mcpCall) serve(ctx context.Context) error {
 	if err := x.prepare(ctx); err != nil {
 		return err
 	}
-	if err := x.watchPerson(ctx); err != nil {
+	cred, err := x.conn.Credential(ctx)
+	if err == nil {
+		err = x.watchPerson(ctx)
+	}
+	if err != nil {
 		return err
 	}
-	resp, cred, err := forward(ctx, x.conn, &x.out) //nolint:bodyclose // relayReply does
+	resp, cred, err := forward(ctx, x.conn, cred, &x.out) //nolint:bodyclose // relayReply does
 	if err != nil {
 		return err
 	}
@@ -100,17 +104,16 @@ type outbound struct {
 	begun  time.Time
 }
 
-// forward sends a request with the connection's token. If the server rejects
-// that, it gets a new one and sends the request again.
+// forward sends a request with one of the connection's credentials. If the server
+// rejects that, it gets a new one and sends the request again.
 //
 // It returns the server's reply, which is never a challenge, and the credential
 // that was accepted. It writes to no caller.
-func forward(ctx context.Context, c session.Connection, out *outbound) (*http.Response, *session.Credential, error) {
-	cred, err := c.Credential(ctx)
-	for attempt := 1; err == nil; attempt++ {
-		var resp *http.Response
-		if resp, err = out.send(ctx, c.Server, cred); err != nil {
-			break
+func forward(ctx context.Context, c session.Connection, cred *session.Credential, out *outbound) (*http.Response, *session.Credential, error) {
+	for attempt := 1; ; attempt++ {
+		resp, err := out.send(ctx, c.Server, cred)
+		if err != nil {
+			return nil, nil, err
 		}
 		challenge, challenged := out.challengeIn(ctx, resp, c.Server, cred)
 		if !challenged {
@@ -128,8 +131,10 @@ func forward(ctx context.Context, c session.Connection, out *outbound) (*http.Re
 		default:
 			err = c.GiveUp(ctx, cred, challenge)
 		}
+		if err != nil {
+			return nil, nil, err
+		}
 	}
-	return nil, nil, err
 }
 
 // mayReplay is the retry policy: a request gets one try with a token that is

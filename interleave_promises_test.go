@@ -128,7 +128,11 @@ func (n *simNode) call(rejected bool) (terms *streamTerms, grant int) {
 			}
 		})
 		out := &outbound{method: http.MethodGet, url: c.Server.Endpoint, header: http.Header{}, begun: time.Now()}
-		resp, cred, err := forward(context.WithValue(n.ctx, simVisitKey{}, visit), c, out)
+		var resp *http.Response
+		cred, err := c.Credential(n.ctx)
+		if err == nil {
+			resp, cred, err = forward(context.WithValue(n.ctx, simVisitKey{}, visit), c, cred, out)
+		}
 		if err == nil {
 			terms, grant = &streamTerms{store: n.currentStore(), session: c.Watch(cred)}, visit.taken.grant
 			return resp.Body.Close()

@@ -3,13 +3,18 @@ package mcpoauth
 import (
 	"fmt"
 	"net/http"
+	"net/http/httptest"
+	"slices"
 	"testing"
 
 	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/caddyconfig"
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
 	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
+	"github.com/caddyserver/caddy/v2/modules/filestorage"
 	_ "github.com/caddyserver/caddy/v2/modules/standard"
 
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/admin"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/seal"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/testbed"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/testbed/assert"
@@ -86,4 +91,31 @@ func caddyLoader(t *testing.T, address, site string) (load func()) {
 		assert.Eventually(t, "the old listener has closed", func() bool { return caddy.ListenerUsage("tcp", address) <= 1 })
 		testbed.CloseIdleConnections()
 	}
+}
+
+// provisioned returns a handler with one server, outside a running Caddy. Its storage is in dir.
+func provisioned(t testing.TB, dir, keys string, server *Server) *Handler {
+	h := &Handler{PublicURL: "http://localhost", EncryptionKeys: []string{keys}, Actor: "{person}", Servers: []*Server{server}}
+	assert.NoError(t, h.Provision(assert.Must(caddy.ProvisionContext(&caddy.Config{
+		Logging:    &caddy.Logging{Logs: map[string]*caddy.CustomLog{"default": {BaseLog: caddy.BaseLog{Level: "ERROR"}}}},
+		StorageRaw: caddyconfig.JSONModuleObject(filestorage.FileStorage{Root: dir}, "module", "file_system", nil),
+	}))))
+	t.Cleanup(func() { assert.NoError(t, h.Cleanup()) })
+	return h
+}
+
+func TestReloadingAStoppingConfigsKeysLeavesTheNextOnesAlone(t *testing.T) {
+	dir, oldKey := t.TempDir(), seal.NewKey()
+	stopping := provisioned(t, dir, oldKey, &Server{Name: "demo", URL: "http://127.0.0.1:1/mcp"})
+	gateways := loadedGateways()
+	next := provisioned(t, dir, seal.NewKey()+" "+oldKey, &Server{Name: "demo", URL: "http://127.0.0.1:1/mcp"})
+	stopping.store.retire()
+	want := next.store.Keys().First()
+
+	const path = "/mcp-oauth/reload-keys"
+	routes, reply := admin.Routes(func() []*admin.Gateway { return gateways }), httptest.NewRecorder()
+	route := routes[slices.IndexFunc(routes, func(r caddy.AdminRoute) bool { return r.Pattern == path })]
+	assert.NoError(t, route.Handler.ServeHTTP(reply, httptest.NewRequest(http.MethodPost, path, nil)))
+	assert.Contains(t, reply.Body.String(), `"gateways":1`)
+	assert.Equal(t, "the key that seals", next.store.Keys().First(), want)
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/seal"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/session"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/testbed"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/testbed/assert"
 )
 
@@ -96,14 +97,15 @@ func TestEditsKeepWhatALaterVersionHasStored(t *testing.T) {
 func TestPruningKeepsACredentialOfALaterKind(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t, "", "")
-	for _, actor := range []string{"alice", "bob"} {
+	for _, actor := range []string{"alice", "bob", "carol"} {
 		assert.Must(w.person(actor).UntilCallback(connectDemo))
 		edit(w.sessionOf(actor, "demo"), session.Part, func(ses *session.Session) { ses.Pending.Expires = time.Now() })
 	}
-	w.sessionOf("alice", "demo").addLaterMembers()
-	w.finishes("prune", "pruned:2")
-	assert.Equal(t, "what is kept", strings.Join(w.sessionOf("alice", "demo").laterMembers(), " "), " .session")
-	assert.Equal(t, "sessions", w.listing(""), "alice demo disconnected")
+	edit(w.sessionOf("alice", "demo"), session.Part, func(ses *session.Session) { ses.Unknown = []byte(`{"later":".session"}`) })
+	edit(w.sessionOf("bob", "demo"), record.Part[string]("later_part"), func(key *string) { *key = "a key" })
+	w.finishes("prune", "pruned:3")
+	assert.Equal(t, "what is kept", strings.Join(w.sessionOf("alice", "demo").laterMembers(), " "), ".session")
+	assert.Equal(t, "sessions", w.listing(""), "alice demo disconnected, bob demo disconnected")
 }
 
 func TestARecordOfALaterFormatIsUsedButNotEdited(t *testing.T) {
@@ -125,8 +127,12 @@ func TestARecordOfALaterFormatIsUsedButNotEdited(t *testing.T) {
 	assert.Contains(t, whoami(alice, "demo"), "503", "later version")
 	assert.Equal(t, "refreshes", w.provider.Counts().Refreshes, 0)
 	answers(t, assert.Must(alice.Get(connectDemo)), http.StatusServiceUnavailable, "later version")
-	w.finishes("prune?unreadable=true&unconfigured=true", "")
+	answers(t, assert.Must(bob.Get("/oauth/mcp/")), http.StatusOK, "later version", "Disconnect")
+	assert.Equal(t, "sessions", w.listing(""), "alice demo connected, unreadable")
+
 	w.keys = seal.NewKey() + " " + w.keys
+	w.reload("server other " + w.upstream.Endpoint)
+	w.finishes("prune?unreadable=true&unconfigured=true", "later_version_kept:2")
 	w.reload(w.settings("", ""))
 	assert.Contains(t, w.manage(1, "reseal"), "later version")
 	for _, r := range []*storedRecord{hers, his} {
@@ -136,4 +142,26 @@ func TestARecordOfALaterFormatIsUsedButNotEdited(t *testing.T) {
 	// A disconnect is the person's own wish, and no edit.
 	answers(t, assert.Must(alice.Do(http.MethodPost, "/oauth/mcp/disconnect/demo", "")), http.StatusNoContent)
 	assert.Equal(t, "status", statusOf(alice, "demo"), session.Disconnected)
+	w.finishes("remove?actor=bob", "disconnected:1 revocation_failed:1 unreadable_deleted:1")
+}
+
+func TestASessionThatIsReadOnlyInPartIsStillRevoked(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, "", "")
+	w.connected("alice")
+	edit(w.sessionOf("alice", "demo"), record.Part[map[string]any]("session"), func(ses *map[string]any) { (*ses)["wanted"] = map[string]any{} })
+	w.finishes("remove?actor=alice", "disconnected:1 revoked:1 unreadable_deleted:1")
+}
+
+func TestAMachineTokenIsRenewedWithWhatALaterVersionHasStored(t *testing.T) {
+	t.Parallel()
+	w := newStoppedWorld(t, testbed.ProviderOptions{}, testbed.UpstreamOptions{})
+	w.provider.AddClient(testbed.Client{ID: "machine", Secret: "secret"})
+	w.start(w.settings("", "grant client_credentials\nissuer $ISSUER\nclient_id machine\nclient_secret secret"))
+	assert.Equal(t, "caller", whoami(w.person("alice"), "demo"), "machine")
+	r := w.sessionOf("", "demo")
+	r.addLaterMembers()
+	w.provider.ExpireAccessTokens()
+	assert.Equal(t, "caller after a renewal", whoami(w.person("alice"), "demo"), "machine")
+	assert.Equal(t, "what is kept", strings.Join(r.laterMembers(), " "), " .session .session.grant .session.grant.provider")
 }

@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"encoding/json"
 	"fmt"
 	"io"
 	"net/http"
@@ -99,4 +100,17 @@ func TestAThousandCallersDoNotHammerAProvider(t *testing.T) {
 			b.crowd(b.p.Server, "/*", 4, 5*time.Second, calls(b, "rejects even a new token"))
 		}},
 	})
+}
+
+func TestADeeplyNestedFieldCostsNothing(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, "", "")
+	for _, path := range []string{testbed.MetadataPath, testbed.RegisterPath, testbed.TokenPath} {
+		w.provider.Intercept(path, testbed.EditJSON(func(doc map[string]any) {
+			doc["deep"] = json.RawMessage(strings.Repeat("[", 9998) + strings.Repeat("]", 9998))
+		}))
+	}
+	alice := w.connected("alice")
+	w.provider.ExpireAccessTokens()
+	assert.Equal(t, "caller after a refresh", whoami(alice, "demo"), "alice")
 }

@@ -4,9 +4,11 @@ import (
 	"crypto/ecdsa"
 	"crypto/elliptic"
 	"crypto/rand"
+	"fmt"
 	"net/http"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/caddyserver/certmagic"
 
@@ -175,4 +177,26 @@ func TestALeakedSigningKey(t *testing.T) {
 	answers(t, post(w.provider.URL+"/sink"), http.StatusNotFound, "MCP session is unknown")
 	w.manage(0, "reset-signing-key")
 	answers(t, post(w.upstream.Endpoint), http.StatusNotFound, "MCP session is unknown")
+}
+
+func TestAnEarlierRemovalCutsNoCallThatWaitedForARefresh(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, "server own $UPSTREAM", "shared alice")
+	w.manage(0, "remove", "--actor", "bob")
+	bob := w.person("bob")
+	connect(t, bob, "own")
+	w.connected("alice")
+	w.editSession("", "demo", tokenAge(2*time.Hour))
+	w.upstream.SetHandler(http.HandlerFunc(func(rw http.ResponseWriter, _ *http.Request) {
+		rw.Header().Set("Content-Type", eventStream)
+		_ = http.NewResponseController(rw).Flush()
+		time.Sleep(record.Freshness) // long enough for the stream to be checked
+		fmt.Fprint(rw, "data: the result\n\n")
+	}))
+	refresh, result := w.provider.Hold(testbed.TokenPath, testbed.Before), make(chan string)
+	go func() { result <- assert.Must(bob.Do(http.MethodPost, "/mcp/demo", "{}")).Body }()
+	<-refresh.Arrived
+	answers(t, assert.Must(bob.Do(http.MethodPost, "/oauth/mcp/disconnect/own", "")), http.StatusNoContent)
+	refresh.Release()
+	assert.Contains(t, <-result, "the result")
 }

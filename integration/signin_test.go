@@ -294,3 +294,14 @@ func TestStockClientSignsIn(t *testing.T) {
 	assert.NoError(t, err)
 	assert.Equal(t, "tools", len(tools.Tools), 3)
 }
+
+func TestAWaitingClientIsToldThatSigningInIsOff(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, signInByHeader(""), "")
+	alice, client := w.person("alice"), newStockClient(t, w.gateway, "demo")
+	callback := assert.Must(alice.UntilCallback(client.authorizeURL()))
+	w.reload(w.settings("", ""))
+	told := client.told(assert.Must(alice.Do(http.MethodGet, callback, "")).Location)
+	assert.Equal(t, "error", told.Get("error"), "temporarily_unavailable")
+	assert.Equal(t, "caller", whoami(alice, "demo"), "alice")
+}

@@ -28,7 +28,11 @@ type Gateway struct {
 	Sessions   *session.Manager
 	Log        *telemetry.Log
 	HasTenants bool
-	ReadKeys   func() (*seal.Ring, error) // from their files, again
+
+	// OwnKeys are the keys of this gateway's config. Store.Keys gives those of
+	// the next config instead, once a reload has replaced this one.
+	OwnKeys  *seal.Ring
+	ReadKeys func() (*seal.Ring, error) // from their files, again
 }
 
 // Store is what the operator's tools need beyond what requests do. Its listings

@@ -112,7 +112,7 @@ func (e entry) end(ctx context.Context, t *tally) {
 	if e.unreadable != nil {
 		t.add("unreadable_deleted")
 	}
-	p, _ := person.Part.In(ended.Last)
+	p, _ := person.Part.Salvage(ended.Last)
 	t.addMany("clients_revoked", len(p.Approvals))
 	if ended.Revocation != "" {
 		t.addDisconnect(ended.Revocation)

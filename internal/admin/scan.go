@@ -3,7 +3,6 @@ package admin
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"net/http"
 	"slices"
@@ -14,7 +13,6 @@ import (
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/person"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
-	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/seal"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/session"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/upstream"
 )
@@ -63,13 +61,10 @@ func (g *Gateway) open(ctx context.Context, id record.ID) (e entry, err error) {
 		e.registration, errs[2] = session.RegistrationPart.In(e.Record)
 		err = cmp.Or(errs[:]...)
 	}
-	switch {
-	case errors.Is(err, seal.ErrUnreadable):
-		e.unreadable = err
-	case !errors.Is(err, record.ErrNewer): // such a record looks empty, and so is left alone
-		return e, err
+	if record.Unreadable(err) {
+		e.unreadable, err = err, nil
 	}
-	return e, nil
+	return e, err
 }
 
 // open prefers the gateway that wrote the record, then any whose keys open it.

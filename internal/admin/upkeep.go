@@ -26,7 +26,7 @@ func (a *call) reloadKeys() error {
 		if err != nil {
 			return problem.New(http.StatusBadRequest, "%v; the keys in use are unchanged", err)
 		}
-		g.Store.Keys().Replace(keys)
+		g.OwnKeys.Replace(keys)
 		t.add("gateways")
 	}
 	return a.finishAudited("key reload", telemetry.Subject{}, t)
@@ -50,7 +50,7 @@ func (a *call) reseal() error {
 			return nil
 		}
 		switch {
-		case e.unreadable != nil:
+		case e.unreadable != nil && !e.Newer():
 			t.ok(e.failure(fmt.Errorf("%w; add its key, or delete it with `prune --unreadable`", e.unreadable)))
 			return
 		case rewrite(&e.Record) == nil:
@@ -87,6 +87,9 @@ func (a *call) prune() (err error) {
 			stranded = Unconfigured
 		}
 		switch {
+		case e.Newer(): // this version cannot judge it
+			t.add("later_version_kept")
+			return
 		case doomed[stranded] && e.by.Store.Retired(): // the new config may know it
 			t.ok(errReloaded)
 		case doomed[stranded]:
@@ -112,7 +115,7 @@ func dropAbandoned(r *record.Record) error {
 		person.Part.Put(r, p)
 		result = nil
 	}
-	if ses, err := session.Part.In(*r); err == nil && ses.DropAbandoned(r.Updated) {
+	if ses, err := session.Part.In(*r); err == nil && ses.DropAbandoned(r) {
 		session.Part.Put(r, ses)
 		result = nil
 	}

@@ -3,14 +3,42 @@ package oauth
 import (
 	"bytes"
 	"encoding/json"
+	"maps"
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/go-json-experiment/json/jsontext"
 )
 
 // Document is a provider's JSON object, kept whole. Its getters are lenient:
 // a field that is null, empty or of the wrong type is absent.
 type Document map[string]json.RawMessage
+
+// maxDepth bounds the nesting of a field. A document is stored inside a record,
+// and the two together must stay within what a JSON encoder takes.
+const maxDepth = 100
+
+// UnmarshalJSON leaves out the fields that are nested too deeply. The others
+// may hold a token that cannot be had again.
+func (d *Document) UnmarshalJSON(text []byte) error {
+	err := json.Unmarshal(text, (*map[string]json.RawMessage)(d))
+	maps.DeleteFunc(*d, func(_ string, value json.RawMessage) bool { return tooDeep(value) })
+	return err
+}
+
+func tooDeep(value []byte) bool {
+	if value[0] != '{' && value[0] != '[' {
+		return false
+	}
+	tokens := jsontext.NewDecoder(bytes.NewBuffer(value), jsontext.AllowDuplicateNames(true), jsontext.AllowInvalidUTF8(true))
+	for tokens.StackDepth() <= maxDepth {
+		if _, err := tokens.ReadToken(); err != nil {
+			return false
+		}
+	}
+	return true
+}
 
 // parseDocument returns nil unless body is a JSON object.
 func parseDocument(body []byte) Document {

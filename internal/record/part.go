@@ -20,15 +20,21 @@ import (
 type Part[T any] string
 
 // In returns the part's value in r, which is zero if r has none.
-func (p Part[T]) In(r Record) (value T, err error) {
-	var none T
-	switch text := r.Parts[string(p)]; {
-	case text == nil || jsonv1.Unmarshal(text, &value) == nil:
+func (p Part[T]) In(r Record) (none T, err error) {
+	switch value, whole := p.Salvage(r); {
+	case whole:
 		return value, nil
-	case r.Format > Format:
+	case r.Newer():
 		return none, ErrNewer
 	}
 	return none, fmt.Errorf("the stored record %w: it is damaged", seal.ErrUnreadable)
+}
+
+// Salvage returns as much of the part's value as can be read, and whether that is all of it.
+func (p Part[T]) Salvage(r Record) (value T, whole bool) {
+	text := r.Parts[string(p)]
+	whole = text == nil || jsonv1.Unmarshal(text, &value) == nil
+	return value, whole
 }
 
 // Put sets the part's value in r. The zero value removes the part.

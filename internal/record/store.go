@@ -36,6 +36,9 @@ type Record struct {
 // Format is the highest Record.Format that this version edits.
 const Format = 1
 
+// Newer reports that this version must not edit the record.
+func (r *Record) Newer() bool { return r.Format > Format }
+
 // An Edit changes a record, or returns why not. It may run several times, each
 // time on a fresh read, so any other effect must be safe to repeat.
 type Edit func(*Record) error
@@ -107,6 +110,12 @@ var (
 	// ErrNewer refuses an edit of a record whose format is above Format.
 	ErrNewer = errors.New("a later version of the gateway stored this record, and this node's version must not change it")
 )
+
+// Unreadable reports an error from reading a record that is there, but that this
+// node cannot open or understand. Trying again will not help.
+func Unreadable(err error) bool {
+	return errors.Is(err, seal.ErrUnreadable) || errors.Is(err, ErrNewer)
+}
 
 // MaxWait is the longest that a caller waits for a record's owner.
 const MaxWait = 50 * time.Second

@@ -54,11 +54,15 @@ func (m *Manager) End(ctx context.Context, id record.ID, about telemetry.Subject
 		return Ended{}, err
 	}
 	ended := Ended{At: time.Now(), Last: last}
-	ses, _ := Part.In(last) // a session that cannot be read has nothing to revoke
-	if about = cmp.Or(about, telemetry.Subject{Identity: ses.Identity, Server: ses.Server, Account: ses.Account}); about.Server != "" {
-		ended.Revocation = m.revoke(&ses)
-		m.Log.Audit("disconnect", about, zap.String("by", by), zap.String("revocation", string(ended.Revocation)))
+	ses, whole := Part.Salvage(last)
+	about = cmp.Or(about, telemetry.Subject{Identity: ses.Identity, Server: ses.Server, Account: ses.Account})
+	if about.Server == "" && whole {
+		return ended, nil
 	}
+	if ended.Revocation = m.revoke(&ses); !whole && (ses.Grant == nil || ses.Grant.Reply == nil) { // what could not be read may be a token
+		ended.Revocation = RevocationFailed
+	}
+	m.Log.Audit("disconnect", about, zap.String("by", by), zap.String("revocation", string(ended.Revocation)))
 	return ended, nil
 }
 

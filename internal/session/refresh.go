@@ -72,7 +72,12 @@ func (c Connection) refresh(ctx context.Context, staleID string, rejected bool) 
 		return err
 	}
 
-	before.Grant = cmp.Or(anew, before.Grant)
+	if anew != nil {
+		if held, usable := before.Grant.Usable(c.Server); usable { // then this is a refresh in all but name
+			anew.Unknown, anew.Provider.Unknown = held.Unknown, held.Provider.Unknown
+		}
+		before.Grant = anew
+	}
 	spent, _ := before.Grant.Usable(c.Server)
 	fresh, failure := c.Server.GrantType.Renew(ctx, c.Server.HTTP, spent)
 	if failure != nil {

@@ -72,13 +72,13 @@ func (ses *Session) WantsLogin(s *upstream.Server) bool {
 
 // DropAbandoned removes a login that has expired, and empties a session that
 // has never had a token and is no longer in use. It reports whether it changed anything.
-func (ses *Session) DropAbandoned(updated time.Time) (changed bool) {
+func (ses *Session) DropAbandoned(in *record.Record) (changed bool) {
 	if changed = ses.Pending != nil && time.Now().After(ses.Pending.Expires); changed {
 		ses.Pending = nil
 	}
-	// What a later version has stored may be a credential of another kind.
-	empty := ses.TokenID == "" && ses.Pending == nil && ses.Unknown == nil
-	if ses.Server != "" && empty && (changed || time.Since(updated) > 24*time.Hour) {
+	// What a later version has stored, in the session or beside it, may be a credential of another kind.
+	empty := ses.TokenID == "" && ses.Pending == nil && ses.Unknown == nil && len(in.Parts) == 1
+	if ses.Server != "" && empty && (changed || time.Since(in.Updated) > 24*time.Hour) {
 		*ses, changed = Session{}, true
 	}
 	return changed
