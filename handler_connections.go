@@ -30,6 +30,8 @@ func (v *visit) showConnections() error {
 	p, err := person.Part.Read(v.r.Context(), v.h.store, person.ID(v.who.HolderID(), v.h.catalog.PublicURL))
 	if fatal(err) {
 		return err
+	} else if err != nil {
+		page.Notice = "Your further accounts and approved clients cannot be shown. " + problem.Explain(err).Message
 	}
 	targets := v.allowedTargets(p.Accounts)
 	page.Connections = make([]pages.Connection, len(targets))

@@ -165,3 +165,44 @@ func TestAMachineTokenIsRenewedWithWhatALaterVersionHasStored(t *testing.T) {
 	assert.Equal(t, "caller after a renewal", whoami(w.person("alice"), "demo"), "machine")
 	assert.Equal(t, "what is kept", strings.Join(r.laterMembers(), " "), " .session .session.grant .session.grant.provider")
 }
+
+func TestALaterFormatIsKeptWhicheverGatewayWroteIt(t *testing.T) {
+	t.Parallel()
+	w := newStoppedWorld(t, testbed.ProviderOptions{}, testbed.UpstreamOptions{})
+	w.site = fmt.Sprintf("mcp_oauth {\npublic_url %s/a\nencryption_key %s\nactor %s\nserver first %s\n}", w.origin, seal.NewKey(), w.actor, w.upstream.Endpoint)
+	w.publicURL += "/b"
+	w.start(w.settings("", ""))
+	w.connected("alice")
+	r := w.sessionOf("alice", "demo")
+	r.Format = record.Format + 1
+	edit(r, record.Part[map[string]any]("session"), func(ses *map[string]any) { (*ses)["wanted"] = map[string]any{} })
+	w.finishes("prune?unreadable=true", "later_version_kept:1")
+	w.finishes("remove?actor=alice", "disconnected:1 revoked:1 unreadable_deleted:1")
+}
+
+func TestATokenThatCannotBeFoundDoesNotCountAsRevoked(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, "", "")
+	for actor, move := range map[string]func(ses, grant map[string]any){
+		"alice": func(_, grant map[string]any) { grant["token"] = map[string]any{"later": grant["token"]} },
+		"bob":   func(_, grant map[string]any) { grant["provider"] = "of another shape" },
+		"carol": func(ses, grant map[string]any) { ses["grant"], ses["later"] = nil, grant },
+	} {
+		w.connected(actor)
+		r := w.sessionOf(actor, "demo")
+		r.Format = record.Format + 1
+		edit(r, record.Part[map[string]any]("session"), func(ses *map[string]any) { move(*ses, (*ses)["grant"].(map[string]any)) })
+		assert.Equal(t, actor+": failed revocations", w.lastLine("remove?actor=" + actor).Counts["revocation_failed"], 1)
+	}
+}
+
+func TestThePageSaysWhenItCannotReadThePerson(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, "", "")
+	alice := w.person("alice")
+	connect(t, alice, "demo@work")
+	r := w.personOf("alice")
+	r.Format, r.Parts["person"] = record.Format+1, []byte(`{"accounts":{}}`)
+	r.save()
+	answers(t, assert.Must(alice.Get("/oauth/mcp/")), http.StatusOK, "cannot be shown", "later version")
+}

@@ -51,6 +51,9 @@ type entry struct {
 	registration session.Registration
 }
 
+// opened reports whether a key opened the record, even if its parts cannot be read.
+func (e entry) opened() bool { return e.Gateway != "" }
+
 // open returns an error only if storage fails.
 func (g *Gateway) open(ctx context.Context, id record.ID) (e entry, err error) {
 	e = entry{id: id, by: g}
@@ -71,10 +74,10 @@ func (g *Gateway) open(ctx context.Context, id record.ID) (e entry, err error) {
 func (v vault) open(ctx context.Context, id record.ID) (best entry, err error) {
 	for _, g := range v {
 		e, err := g.open(ctx, id)
-		switch readable := e.unreadable == nil; {
-		case err != nil, readable && (!e.Stored || e.Gateway == g.Catalog.PublicURL):
+		switch {
+		case err != nil, !e.Stored, e.Gateway == g.Catalog.PublicURL:
 			return e, err
-		case best.by == nil || readable && best.unreadable != nil:
+		case best.by == nil || e.opened() && !best.opened():
 			best = e
 		}
 	}
@@ -156,7 +159,7 @@ func (a *call) sweep(t *tally, visit func(context.Context, vault, entry)) {
 				break
 			}
 			eachEntry(entries, func(e entry) {
-				if e.Gateway != "" && e.Gateway != e.by.Catalog.PublicURL && e.Gateway != named {
+				if e.opened() && e.Gateway != e.by.Catalog.PublicURL && e.Gateway != named {
 					t.add("other_gateway_kept")
 				} else {
 					visit(ctx, v, e)

@@ -46,7 +46,7 @@ func (hc *HTTPClient) Refresh(ctx context.Context, grant Grant) (Grant, error) {
 // Revoke ends the grant at a provider that offers RFC 7009.
 func (hc *HTTPClient) Revoke(ctx context.Context, grant Grant) error {
 	endpoint := grant.Provider.Metadata.word("revocation_endpoint")
-	var failure error
+	var failure error = refused("the grant has no token to revoke")
 	for _, kind := range []string{"refresh_token", "access_token"} {
 		token := grant.Reply.word(kind)
 		if token == "" {

@@ -1,5 +1,5 @@
 // Package person is the stored list of someone's named accounts and approved
-// clients. Both sessions and sign-in edit it, so it is a package of its own.
+// clients. Packages session and approval both edit it, so it is a package of its own.
 package person
 
 import (

@@ -20,6 +20,7 @@ type Record struct {
 
 	// Format is raised by a version that stores something with which earlier
 	// versions could do harm. They still read such a record, but do not edit it.
+	// For that, no version may change the type of the members outside Parts.
 	Format int `json:"format,omitzero"`
 
 	// Parts holds the content, by the name of its Part. The store does not look

@@ -59,7 +59,8 @@ func (m *Manager) End(ctx context.Context, id record.ID, about telemetry.Subject
 	if about.Server == "" && whole {
 		return ended, nil
 	}
-	if ended.Revocation = m.revoke(&ses); !whole && (ses.Grant == nil || ses.Grant.Reply == nil) { // what could not be read may be a token
+	ended.Revocation = m.revoke(&ses)
+	if understood := whole && !last.Newer(); !understood && ended.Revocation != Revoked { // it may hold a token that was not found
 		ended.Revocation = RevocationFailed
 	}
 	m.Log.Audit("disconnect", about, zap.String("by", by), zap.String("revocation", string(ended.Revocation)))
