@@ -88,7 +88,7 @@ func caddyLoader(t *testing.T, address, site string) (load func()) {
 	return func() {
 		assert.NoError(t, caddy.Load(config, true))
 		// Caddy closes the old listener a moment later, and with it any connection that it has just taken.
-		assert.Eventually(t, "the old listener has closed", func() bool { return caddy.ListenerUsage("tcp", address) <= 1 })
+		assert.Eventually(t, "the old listener has closed", func() bool { return testbed.Listeners(address) <= 1 })
 		testbed.CloseIdleConnections()
 	}
 }

@@ -20,7 +20,7 @@ func startBrowser(t *testing.T) *browser {
 	t.Helper()
 	chromium, err := exec.LookPath("chromium")
 	rig.Check(t, err)
-	b := &browser{addr: rig.Addr(t)}
+	b := &browser{addr: rig.Addr()}
 	script := startScript(t, b.addr, []string{"CHROMIUM=" + chromium}, "js/browser.js")
 	t.Cleanup(func() { rig.Check(t, script.Stop()) }) // a kill would leave Chromium's files behind
 	return b

@@ -55,7 +55,7 @@ func (a application) start(t *testing.T, kind string) client {
 	if a.certificate != nil {
 		env = append(env, "NODE_EXTRA_CA_CERTS="+a.certificate.File)
 	}
-	addr := rig.Addr(t)
+	addr := rig.Addr()
 	startScript(t, addr, env, "js/client.js")
 	return func(call *mcp.CallToolParams) (string, error) { return ask[string]("http://"+addr, call) }
 }

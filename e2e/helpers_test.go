@@ -37,7 +37,7 @@ func TestMain(m *testing.M) {
 // startGateway runs a Caddy with these mcp_oauth settings and returns its URL.
 func startGateway(t rig.T, settings string) string {
 	t.Helper()
-	addr := rig.Addr(t)
+	addr := rig.Addr()
 	rig.StartCaddy(t, site(addr, "http://"+addr, settings))
 	return "http://" + addr
 }

@@ -25,7 +25,7 @@ type counts map[string]int
 // "localhost" is another site.
 func startProvider(t *testing.T, host string, clients ...map[string]any) provider {
 	t.Helper()
-	addr := rig.Addr(t)
+	addr := rig.Addr()
 	p := provider{"http://" + host + ":" + rig.Port(addr)}
 	list, err := json.Marshal(append(clients, map[string]any{
 		"client_id": "upstream", "client_secret": password, "grant_types": []string{}, "response_types": []string{},

@@ -22,7 +22,7 @@ func byBasicAuth(t *testing.T, gateway, storage string, linear *upstream) (func(
 }
 
 func byOAuth2Proxy(t *testing.T, gateway, storage string, linear *upstream) (func(string), []string) {
-	callback, proxy := gateway+"/oauth2/callback", rig.Addr(t)
+	callback, proxy := gateway+"/oauth2/callback", rig.Addr()
 	company := startProvider(t, "127.0.0.1", map[string]any{"client_id": "sso", "client_secret": password, "redirect_uris": []string{callback}})
 	rig.Start(t, proxy, nil, rig.OAuth2ProxyBinary(t),
 		"--http-address="+proxy, "--set-xauthrequest", "--skip-provider-button", "--redirect-url="+callback,
@@ -45,7 +45,7 @@ func TestStockClientsSignInWithOnlyTheURL(t *testing.T) {
 				t.Parallel()
 				chromium, oidc := startBrowser(t), startProvider(t, "localhost")
 				linear := protect(t, startGoServer(t, true), oidc)
-				nodes := []string{rig.Addr(t), rig.Addr(t)}
+				nodes := []string{rig.Addr(), rig.Addr()}
 				gateway := serve(t, httptest.NewTLSServer(roundRobin(nodes)))
 				startNode, firstForms := by(t, gateway, fmt.Sprintf("{\nstorage file_system %q\n}\n", t.TempDir()), linear)
 				for _, addr := range nodes {

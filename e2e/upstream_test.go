@@ -24,7 +24,7 @@ type server struct {
 
 func startGoServer(t *testing.T, stateless bool) server {
 	t.Helper()
-	addr := rig.Addr(t)
+	addr := rig.Addr()
 	rig.Start(t, addr, nil, rig.EverythingServerBinary(t), "-http="+addr, fmt.Sprint("-stateless=", stateless))
 	return server{addr, "/mcp", &mcp.CallToolParams{Name: "test_simple_text"}, "This is a simple text response for testing."}
 }
@@ -32,7 +32,7 @@ func startGoServer(t *testing.T, stateless bool) server {
 // startTypeScriptServer runs server-everything on "streamableHttp" at /mcp, or on "sse" at /sse.
 func startTypeScriptServer(t *testing.T, transport, path string) server {
 	t.Helper()
-	addr := rig.Addr(t)
+	addr := rig.Addr()
 	startScript(t, addr, nil, "node_modules/@modelcontextprotocol/server-everything/dist/index.js", transport)
 	return server{addr, path, &mcp.CallToolParams{Name: "echo", Arguments: map[string]string{"message": "hi"}}, "Echo: hi"}
 }

@@ -13,6 +13,8 @@ import (
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
 	"github.com/caddyserver/certmagic"
+
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/testbed"
 )
 
 func init() {
@@ -117,7 +119,7 @@ func (storageProbe) Routes() []caddy.AdminRoute {
 		probe.calls = nil
 		return err
 	})}, {Pattern: "/listeners", Handler: caddy.AdminHandlerFunc(func(w http.ResponseWriter, r *http.Request) error {
-		_, err := fmt.Fprint(w, caddy.ListenerUsage("tcp", r.URL.RawQuery))
+		_, err := fmt.Fprint(w, testbed.Listeners(r.URL.RawQuery))
 		return err
 	})}}
 }

@@ -59,7 +59,7 @@ func onClustersWith[Row any](t *testing.T, size int, rows map[string]Row, test f
 }
 
 func newCluster(t *testing.T, storage *backend, size int) *cluster {
-	c := &cluster{T: t, storage: storage, publicURL: "http://" + rig.Addr(t), tenant: rand.Text()}
+	c := &cluster{T: t, storage: storage, publicURL: "http://" + rig.Addr(), tenant: rand.Text()}
 	c.provider = testbed.NewProvider(testbed.ProviderOptions{})
 	t.Cleanup(c.provider.Close)
 	c.upstream = testbed.NewUpstream(c.provider, testbed.UpstreamOptions{})

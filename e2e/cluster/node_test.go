@@ -30,7 +30,7 @@ type node struct {
 }
 
 func (c *cluster) startNode() *node {
-	n := &node{c: c, site: rig.Addr(c), storage: c.storage, keys: oldKey}
+	n := &node{c: c, site: rig.Addr(), storage: c.storage, keys: oldKey}
 	n.Caddy = rig.StartCaddy(c, n.caddyfile())
 	c.Cleanup(func() {
 		if trouble := regexp.MustCompile(`(?s)(panic|DATA RACE).{0,1000}`).FindString(n.Log()); trouble != "" {

@@ -29,7 +29,7 @@ func TestPages(t *testing.T) {
 	rudeUpstream := testbed.NewUpstream(rude, testbed.UpstreamOptions{})
 	defer rudeUpstream.Close()
 
-	gateway := "http://" + rig.Addr(t)
+	gateway := "http://" + rig.Addr()
 	rig.StartCaddy(t, fmt.Sprintf(`%[1]s {
 		mcp_oauth {
 			public_url %[1]s

@@ -24,7 +24,7 @@ type settings struct {
 
 func (w *world) startNode(binary string) *node {
 	w.Helper()
-	site := rig.Addr(w)
+	site := rig.Addr()
 	return &node{rig.StartCaddyFrom(w, binary, w.caddyfile(site)), site}
 }
 

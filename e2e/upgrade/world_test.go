@@ -32,7 +32,7 @@ type world struct {
 }
 
 func newWorld(t *testing.T) *world {
-	w := &world{T: t, publicURL: "http://" + rig.Addr(t), provider: testbed.NewProvider(testbed.ProviderOptions{})}
+	w := &world{T: t, publicURL: "http://" + rig.Addr(), provider: testbed.NewProvider(testbed.ProviderOptions{})}
 	t.Cleanup(w.provider.Close)
 	w.provider.AddClient(testbed.Client{ID: machineClient, Secret: clientSecret})
 	w.provider.AddClient(testbed.Client{ID: configuredClient, Secret: clientSecret, RedirectURIs: []string{w.publicURL + "/oauth/mcp/callback/configured"}})

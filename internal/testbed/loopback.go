@@ -31,25 +31,30 @@ var loopback = &http.Transport{
 // restarting a gateway on the same port, or before counting goroutines.
 func CloseIdleConnections() { loopback.CloseIdleConnections() }
 
-var portsGiven sync.Map
+// reservations are kept here so that they stay open.
+var reservations sync.Map
 
-// FreePort returns a loopback port that is free now and that it has not
-// returned before. The port lies below those that the kernel hands out, so no
-// other listener or outgoing connection gets it by chance while a gateway
+// FreePort returns a loopback port that is free now and that no running test
+// process has been given. The port lies below those that the kernel hands out, so
+// no other listener or outgoing connection gets it by chance while a gateway
 // starts or restarts. Like httptest, it panics if it cannot listen.
+//
+// Two Caddys would share a port without an error. So ports are even, and a
+// process reserves one by listening on the odd port after it until it exits.
 func FreePort() int {
-	const first, count = 11000, 21000 // Browsers refuse some ports up to 10080.
-	var err error
+	const first, count = 11000, 10500 // Browsers refuse some ports up to 10080.
+	listen := func(port int) (net.Listener, error) { return net.Listen("tcp", fmt.Sprintf("127.0.0.1:%d", port)) }
 	for range 1000 {
-		port := first + rand.IntN(count)
-		if _, given := portsGiven.LoadOrStore(port, true); given {
+		port := first + 2*rand.IntN(count)
+		reservation, err := listen(port + 1)
+		if err != nil {
 			continue
 		}
-		var listener net.Listener
-		if listener, err = net.Listen("tcp", fmt.Sprintf("127.0.0.1:%d", port)); err == nil {
-			_ = listener.Close()
+		reservations.Store(port, reservation)
+		if probe, err := listen(port); err == nil {
+			_ = probe.Close()
 			return port
 		}
 	}
-	panic(fmt.Sprintf("no free port on loopback: %v", err))
+	panic("no free port on loopback")
 }

@@ -41,7 +41,7 @@ func (b *bench) stock(way path) (*proxy, caller) {
 
 // oauth2Proxy signs in with plain OAuth, so that its cookie holds no ID token to decrypt.
 func (b *bench) oauth2Proxy(way path) (*proxy, caller) {
-	p, u := b.newProxy("oauth2-proxy", rig.Addr(b), way.frontTLS), b.upstream(way)
+	p, u := b.newProxy("oauth2-proxy", rig.Addr(), way.frontTLS), b.upstream(way)
 	client := testbed.Client{ID: p.addr, Secret: "secret", RedirectURIs: []string{p.origin() + "/oauth2/callback"}}
 	b.provider.AddClient(client)
 	args := []string{

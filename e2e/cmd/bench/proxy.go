@@ -66,7 +66,7 @@ const caddyfile = `{
 
 // startCaddy runs one site. The gateway and stock reverse_proxy differ only in its directive.
 func (w *world) startCaddy(t rig.T, b build, way path, directive string) *proxy {
-	p, admin, scheme := w.newProxy(b.name, rig.Addr(t), way.frontTLS), rig.Addr(t), "http"
+	p, admin, scheme := w.newProxy(b.name, rig.Addr(), way.frontTLS), rig.Addr(), "http"
 	if way.frontTLS {
 		scheme, directive = "https", fmt.Sprintf("tls %q %q\n%s", w.certificate.File, w.certificate.KeyFile, directive)
 	}

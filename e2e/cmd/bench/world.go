@@ -44,7 +44,7 @@ func newWorld(t rig.T, o options) *world {
 			t.Fatalf("go build: %v\n%s", err, out)
 		}
 	}
-	w := &world{options: o, root: t, begun: time.Now(), certificate: rig.NewCertificate(t), publicURL: "http://" + rig.Addr(t)}
+	w := &world{options: o, root: t, begun: time.Now(), certificate: rig.NewCertificate(t), publicURL: "http://" + rig.Addr()}
 	for _, b := range []build{{"gateway", o.gateway}, {"other build", o.against}} {
 		if b.path != "" {
 			path, err := filepath.Abs(b.path)

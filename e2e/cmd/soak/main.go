@@ -80,7 +80,7 @@ func soak(t rig.T) {
 			servers += fmt.Sprintf(serverBlock, version, i, e.startUpstream(t, version, provider), provider.Issuer, certificate.File)
 		}
 	}
-	sites := map[string]string{"": "https://" + rig.Addr(t), "encode gzip": "https://" + rig.Addr(t)}
+	sites := map[string]string{"": "https://" + rig.Addr(), "encode gzip": "https://" + rig.Addr()}
 	for encode, url := range sites {
 		caddyfile += fmt.Sprintf(siteBlock, url, certificate.File, certificate.KeyFile, encode, rig.Key, servers)
 	}

@@ -36,7 +36,7 @@ func StartCaddy(t T, caddyfile string, env ...string) *Caddy {
 // StartCaddyFrom is StartCaddy with another binary than CaddyBinary.
 func StartCaddyFrom(t T, binary, caddyfile string, env ...string) *Caddy {
 	t.Helper()
-	admin := Addr(t)
+	admin := Addr()
 	c := &Caddy{newProcess(t, admin, append([]string{"CADDY_ADMIN=" + admin}, env...), binary, "run")}
 	c.ready = c.loaded
 	Check(t, c.write(caddyfile))

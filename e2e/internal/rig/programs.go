@@ -54,7 +54,7 @@ func Path(t T, path string) string { t.Helper(); return filepath.Join(must(t, mo
 // Caddy reaches it with "storage redis " + Addr.
 func StartRedis(t T) *Process {
 	t.Helper()
-	addr := Addr(t)
+	addr := Addr()
 	p := newProcess(t, addr, nil, "redis-server", "--bind", "127.0.0.1", "--port", Port(addr),
 		"--save", "", "--appendonly", "yes", "--appendfsync", "no")
 	p.ready = func() error { // Redis listens before it has read its data

@@ -7,7 +7,6 @@ package rig
 
 import (
 	"log"
-	"math/rand/v2"
 	"net"
 	"os"
 	"os/signal"
@@ -16,6 +15,8 @@ import (
 	"strconv"
 	"sync"
 	"syscall"
+
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/testbed"
 )
 
 // T is the part of testing.TB that the rig uses. A command gets one from Main.
@@ -91,25 +92,8 @@ func Check(t T, err error) {
 	}
 }
 
-var givenAddrs sync.Map
-
-// Addr returns a free "127.0.0.1:port", never the same one twice. The port lies below the
-// ephemeral range, so that no outgoing connection takes it while its server is down.
-func Addr(t T) string {
-	t.Helper()
-	for range 100 {
-		addr := "127.0.0.1:" + strconv.Itoa(10000+rand.IntN(22000))
-		if _, given := givenAddrs.LoadOrStore(addr, true); given {
-			continue
-		}
-		if listener, err := net.Listen("tcp", addr); err == nil {
-			Check(t, listener.Close())
-			return addr
-		}
-	}
-	t.Fatalf("no free port on 127.0.0.1")
-	return ""
-}
+// Addr returns a free "127.0.0.1:port" that no running test has been given.
+func Addr() string { return "127.0.0.1:" + strconv.Itoa(testbed.FreePort()) }
 
 // Port returns the port of an address from Addr.
 func Port(addr string) string {

@@ -11,7 +11,7 @@ import (
 )
 
 func TestCaddyOnRedisObeysEveryControl(t *testing.T) {
-	redis, addr := rig.StartRedis(t), rig.Addr(t)
+	redis, addr := rig.StartRedis(t), rig.Addr()
 	config := func(reply string) string {
 		return fmt.Sprintf("{\nstorage redis %s\n}\nhttp://%s {\nrespond %s\n}", redis.Addr, addr, reply)
 	}
