@@ -18,7 +18,7 @@ import (
 // AuthorizationServer lets MCP clients sign in to the gateway by standard MCP
 // OAuth. A client holds only a gateway token; the provider's never leaves.
 type AuthorizationServer struct {
-	// How long a gateway token lasts, at most a day. Default: 15m.
+	// How long a gateway token lasts, at most a day. Default: 1h.
 	TokenLifetime caddy.Duration `json:"token_lifetime,omitempty"`
 
 	// Private hosts from which clients' metadata documents may be fetched.
@@ -39,7 +39,7 @@ func (h *Handler) provisionApprovals(ctx caddy.Context) error {
 	if len(h.Authenticate) == 0 {
 		return errors.New("authorization_server needs an `authenticate` block, through which people sign in; move basic_auth or forward_auth into it")
 	}
-	lifetime := cmp.Or(time.Duration(a.TokenLifetime), 15*time.Minute)
+	lifetime := cmp.Or(time.Duration(a.TokenLifetime), time.Hour)
 	if lifetime < time.Second || lifetime > 24*time.Hour {
 		return errors.New("authorization_server: token_lifetime must be between 1s and 24h")
 	}

@@ -1,6 +1,7 @@
 package mcpoauth
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"time"
@@ -23,6 +24,10 @@ const (
 	// storage any more, it is given up after orphanPatience.
 	rescueInterval = 200 * time.Millisecond
 	orphanPatience = 5 * time.Minute
+
+	// Any other failed save is tried again this often, within this time.
+	saveRetries  = 2
+	savePatience = 8 * time.Second
 )
 
 // owner has the right to write one revision of a record. It is the record.Lease.
@@ -33,20 +38,28 @@ type owner struct {
 	leave   func()  // lets this process's next caller in
 }
 
+// versionEdit is a record.Edit that also sees how the record is stored.
+type versionEdit func(*version) error
+
+// unlessNewer refuses what edit would change in a record of a later format.
+func unlessNewer(edit record.Edit) versionEdit {
+	return func(v *version) error {
+		err := edit(&v.Record)
+		if err == nil && v.Newer() {
+			return record.ErrNewer
+		}
+		return err
+	}
+}
+
 func (s *store) Own(ctx context.Context, id record.ID, edit record.Edit) (record.Lease, record.Record, error) {
 	ctx, cancel := record.WithMaxWait(ctx)
 	defer cancel()
-	edit = unlessNewer(edit)
-	v, err := s.readAndEdit(ctx, position{id: id}, edit)
+	guess, leave, err := s.queueUp(ctx, id, unlessNewer(edit))
 	if err != nil {
 		return nil, record.Record{}, err
 	}
-	// The queue is per generation, so nobody waits behind an owner who has been disconnected.
-	leave, err := s.shared.queues.Enter(ctx, v.at.inGen(v.at.gen))
-	if err != nil {
-		return nil, record.Record{}, err
-	}
-	o, err := s.acquire(ctx, v.at, edit, nil)
+	o, err := s.acquire(ctx, guess, unlessNewer(edit), nil)
 	if err != nil {
 		leave()
 		return nil, record.Record{}, err
@@ -55,50 +68,93 @@ func (s *store) Own(ctx context.Context, id record.ID, edit record.Edit) (record
 	return o, o.version.Record, nil
 }
 
-// unlessNewer refuses what edit would change in a record of a later format.
-func unlessNewer(edit record.Edit) record.Edit {
-	return func(r *record.Record) error {
-		err := edit(r)
-		if err == nil && r.Newer() {
-			return record.ErrNewer
+// queueUp waits behind this process's other callers, and returns what the record
+// probably is. A guess is enough to go for the lease, since the winner checks it.
+// To refuse the edit, or to wait for somebody, takes a real read.
+func (s *store) queueUp(ctx context.Context, id record.ID, edit versionEdit) (guess sighting, leave func(), err error) {
+	if guess = s.shared.sightings.Get(id); guess.Expired() {
+		if guess, err = s.peek(ctx, id); err != nil {
+			return guess, nil, err
 		}
-		return err
 	}
+	// The queue is per generation, so nobody waits behind an owner who has been disconnected.
+	queue := func() position { return guess.at.inGen(guess.at.gen) }
+	if _, err := s.openAndEdit(guess.sealedRecord, edit); err == nil {
+		if leave = s.shared.queues.TryEnter(queue()); leave != nil {
+			return guess, leave, nil
+		}
+	}
+	if guess, err = s.findShared(ctx, id); err == nil {
+		_, err = s.openAndEdit(guess.sealedRecord, edit)
+	}
+	if err != nil {
+		return guess, nil, err
+	}
+	if leave = s.shared.queues.TryEnter(queue()); leave == nil {
+		guess = outdated(guess.at) // those ahead will change it
+		leave, err = s.shared.queues.Enter(ctx, queue())
+	}
+	return guess, leave, err
 }
 
-func (s *store) readAndEdit(ctx context.Context, from position, edit record.Edit) (version, error) {
-	v, err := s.read(ctx, from)
+func (s *store) openAndEdit(found sealedRecord, edit versionEdit) (version, error) {
+	v, err := found.open(s.Keys())
 	if err == nil {
-		err = edit(&v.Record)
+		err = edit(&v)
 	}
 	return v, err
 }
 
+// outdated is a guess that says only which term the record has reached.
+func outdated(at position) sighting {
+	return sighting{sealedRecord: sealedRecord{at: at.inTerm(at.term)}}
+}
+
+// editGuess reads the record unless the guess is recent and the edit takes it.
+func (s *store) editGuess(ctx context.Context, guess sighting, edit versionEdit) (version, error) {
+	if !guess.Expired() {
+		if v, err := s.openAndEdit(guess.sealedRecord, edit); err == nil {
+			return v, nil
+		}
+	}
+	found, err := s.find(ctx, guess.at)
+	if err != nil {
+		return version{}, err
+	}
+	return s.openAndEdit(found, edit)
+}
+
 // acquire contends with other nodes. A caller with an unsaved result passes
-// the position that it had to give up.
-func (s *store) acquire(ctx context.Context, from position, edit record.Edit, abandoned *position) (*owner, error) {
+// the position that it had to give up, and does not wait for its turn at storage.
+func (s *store) acquire(ctx context.Context, guess sighting, edit versionEdit, abandoned *position) (*owner, error) {
 	c := contender{store: s, begun: time.Now(), abandoned: abandoned}
 	defer c.unlock()
+	defer s.shared.sightings.Remove(guess.at.id)
 	if abandoned != nil {
 		c.littered = *abandoned
 	}
+	attempt := func() (*owner, error) {
+		v, err := s.editGuess(ctx, guess, edit)
+		if c.sweep(v.at); err != nil {
+			return nil, err
+		}
+		guess = outdated(v.at)
+		won, current, err := c.try(ctx, v)
+		if won == nil {
+			return nil, err
+		}
+		return s.begin(won, v.sealed, current, edit)
+	}
 	for pause := time.Millisecond; ; pause = min(pause*3/2, 100*time.Millisecond) {
-		v, err := s.readAndEdit(ctx, from, edit)
-		from = v.at
-		c.sweep(v.at)
-		if err != nil {
-			return nil, err
+		var o *owner
+		var err error
+		if abandoned != nil {
+			o, err = attempt()
+		} else {
+			o, err = admitted(ctx, s, guess.at.id, changing, attempt)
 		}
-		won, err := c.try(ctx, v.at)
-		if err != nil {
-			return nil, err
-		}
-		if won != nil {
-			o := &owner{store: s, lease: won}
-			if current, err := o.begin(edit); current || err != nil {
-				return o, err
-			}
-			continue
+		if o != nil || err != nil {
+			return o, err
 		}
 		if !c.wait(ctx, pause) {
 			return nil, context.Cause(ctx)
@@ -106,41 +162,42 @@ func (s *store) acquire(ctx context.Context, from position, edit record.Edit, ab
 	}
 }
 
-// begin reads the record again, now under the lease, and edits it. It reports
-// false if the record has moved on to a revision that the lease is not for.
-func (o *owner) begin(edit record.Edit) (current bool, err error) {
-	at := o.lease.at
-	if o.version, err = o.store.read(context.Background(), at); err != nil {
-		o.lease.abandon()
-		return false, err
+// begin edits the record under the lease, after reading it again unless found
+// is known to be current. It returns nil if the record has moved on to a
+// revision that the lease is not for.
+func (s *store) begin(l *lease, found sealedRecord, current bool, edit versionEdit) (o *owner, err error) {
+	if !current {
+		found, err = s.find(context.Background(), l.at)
 	}
-	if o.version.at != at {
-		o.lease.finish()
-		return false, nil
+	o = &owner{store: s, lease: l}
+	if err == nil {
+		o.version, err = found.open(s.Keys())
 	}
-	if !o.lease.valid() {
-		o.lease.abandon()
-		return false, record.ErrFenced
+	switch {
+	case err != nil:
+		l.abandon()
+		return nil, err
+	case o.version.at != l.at:
+		l.finish()()
+		return nil, nil
+	case !l.valid():
+		l.abandon()
+		return nil, record.ErrFenced
 	}
-	if refusal := edit(&o.version.Record); refusal != nil {
+	edited, refusal := s.openAndEdit(found, edit)
+	if refusal != nil {
 		// A revision is leased only once, so the unchanged record needs a new one.
-		if o.version, err = o.store.read(context.Background(), at); err != nil || o.version.at != at {
-			o.lease.abandon()
-		} else {
-			_ = o.handOn() // the refusal stands either way
-		}
-		return true, refusal
+		_ = o.save(true) // the refusal stands either way
+		return nil, refusal
 	}
-	return true, nil
+	o.version = edited
+	return o, nil
 }
 
-// Save gives the lease up after an error. A write that has failed may still
-// land, so nothing more may be written in this term.
 func (o *owner) Save(r record.Record) error {
 	o.version.Record = r
-	err := o.fencedWrite()
+	err := o.save(false)
 	if err != nil {
-		o.lease.abandon()
 		o.leave()
 	}
 	return err
@@ -149,38 +206,116 @@ func (o *owner) Save(r record.Record) error {
 func (o *owner) Release(r record.Record) error {
 	defer o.leave()
 	o.version.Record = r
-	return o.handOn()
+	return o.save(true)
 }
 
-// handOn writes the record as the next revision, which anyone may then lease.
-func (o *owner) handOn() error {
-	o.version.at.rev = o.lease.at.rev + 1
-	if err := o.fencedWrite(); err != nil {
-		o.lease.abandon()
-		return err
+// save is fencedWrite, tried again in a new term if storage fails, unless another
+// owner has changed the record meanwhile.
+func (o *owner) save(last bool) error {
+	before, r := o.version.sealed, o.version.Record
+	err := o.fencedWrite(last)
+	ctx, cancel := context.WithTimeout(context.Background(), savePatience)
+	defer cancel()
+	for range saveRetries {
+		if !errors.Is(err, record.ErrStorage) {
+			break
+		}
+		written := o.version.sealed
+		failure := o.regain(ctx, func(v *version) error {
+			switch landed := bytes.Equal(v.sealed.box, written.box); {
+			case landed && last:
+				return record.ErrNoChange
+			case !landed && !bytes.Equal(v.sealed.box, before.box):
+				return record.ErrFenced
+			}
+			before, v.Record = v.sealed, r
+			return nil
+		})
+		switch {
+		case errors.Is(failure, record.ErrNoChange):
+			return nil
+		case errors.Is(failure, record.ErrEnded):
+			return failure
+		case failure != nil:
+			return err
+		}
+		err = o.fencedWrite(last)
 	}
-	o.lease.finish()
-	return nil
+	return err
+}
+
+// regain gets the record back after a failed save. That write may still land, so
+// nothing more may be written at its position: the owner takes over from itself.
+func (o *owner) regain(ctx context.Context, edit versionEdit) error {
+	s, lost := o.store, o.lease.at
+	next, err := s.acquire(ctx, outdated(lost), func(v *version) error {
+		if v.at.gen != lost.gen {
+			return record.ErrEnded
+		}
+		return edit(v)
+	}, &lost)
+	switch {
+	case err == nil:
+		o.lease, o.version = next.lease, next.version
+	case errors.Is(err, record.ErrEnded):
+		_ = s.discard(context.Background(), lost) // if this fails, prune removes it
+	}
+	return err
 }
 
 // fencedWrite is the only way in which a record is written. It writes first and
 // checks afterwards that the term has not ended. If it has, the write went to a
 // key that nobody reads any more, and counts as rejected.
-func (o *owner) fencedWrite() error {
-	ctx, at := context.Background(), o.lease.at.inTerm(o.lease.at.term)
-	if !o.lease.valid() {
-		return record.ErrFenced
+//
+// The last write makes the next revision, which anyone may then lease. After
+// that, or after an error, the lease is over.
+func (o *owner) fencedWrite(last bool) error {
+	s, l, ctx, replaced := o.store, o.lease, context.Background(), o.version.sealed
+	if o.version.at = l.at; last {
+		o.version.at.rev++
 	}
-	if err := o.store.write(ctx, &o.version); err != nil {
+	err := record.ErrFenced
+	if l.valid() {
+		err = s.write(ctx, &o.version)
+	}
+	if err != nil {
+		l.abandon()
 		return err
 	}
-	now, err := o.store.locate(ctx, at)
+	if last {
+		defer l.finish()()
+	}
+	if err := s.checkFence(ctx, o.version.sealed.at); err != nil {
+		l.abandon()
+		return err
+	}
+	s.sighted(o.version.sealed, nil)
+	if replaced.box != nil && !replaced.own() {
+		// Its tokens are out of date, and only a tombstone that a failing backend may hide says so.
+		_ = s.remove(ctx, replaced.under.recordKey()) // if this fails, prune removes it
+	}
+	return nil
+}
+
+// checkFence sees that a term has not ended. Its record is the witness of that.
+func (s *store) checkFence(ctx context.Context, term position) error {
+	var now position
+	err := retry(ctx, func() (err error) {
+		if now, err = s.locate(ctx, term); err != nil || now != term {
+			return err
+		}
+		box, err := s.loadOnce(ctx, term.recordKey())
+		if err == nil && box == nil {
+			return errHidden
+		}
+		return err
+	})
 	switch {
 	case err != nil:
 		return err
-	case now.gen != at.gen:
-		return errors.Join(record.ErrEnded, o.store.discard(ctx, at))
-	case now != at:
+	case now.gen != term.gen:
+		return errors.Join(record.ErrEnded, s.discard(ctx, term))
+	case now != term:
 		return record.ErrFenced
 	}
 	return nil
@@ -190,51 +325,49 @@ func (o *owner) fencedWrite() error {
 // none of them spends the old token meanwhile.
 func (o *owner) Commit(merge record.Edit) error {
 	defer o.leave()
-	s, gen := o.store, o.lease.at.gen
 	if err := merge(&o.version.Record); err != nil {
-		return errors.Join(err, o.handOn())
+		return errors.Join(err, o.save(true))
 	}
-	err := o.handOn()
+	err := o.fencedWrite(true)
 	for lastHope := time.Now().Add(orphanPatience); err != nil && !errors.Is(err, record.ErrEnded); {
-		if !s.orphaned() {
+		if !o.store.orphaned() {
 			lastHope = time.Now().Add(orphanPatience)
 		} else if time.Now().After(lastHope) {
 			return err
 		}
 		var refusal error
-		next, failure := s.acquire(context.Background(), o.lease.at, func(r *record.Record) error {
-			if refusal = record.ErrEnded; r.Generation == gen {
-				refusal = unlessNewer(merge)(r)
-			}
+		err = o.regain(context.Background(), func(v *version) error {
+			refusal = unlessNewer(merge)(v)
 			return refusal
-		}, &o.lease.at)
-		switch err = failure; {
+		})
+		switch {
 		case err == nil:
-			o.lease, o.version = next.lease, next.version
-			err = o.handOn()
-		case errors.Is(refusal, record.ErrEnded):
-			_ = s.discard(context.Background(), o.lease.at) // if this fails, prune removes it
+			err = o.fencedWrite(true)
+		case refusal != nil && errors.Is(err, refusal):
 			return refusal
-		case refusal != nil:
-			return refusal
-		default:
+		case !errors.Is(err, record.ErrEnded):
 			time.Sleep(rescueInterval)
 		}
 	}
 	return err
 }
 
-// End writes the generation's tombstone, rings the bell, and deletes the record,
-// in that order. A record in an ended generation thus shows that an End has
+func (s *store) End(ctx context.Context, id record.ID) (record.Record, error) {
+	defer s.shared.sightings.Remove(id)
+	return admitted(ctx, s, id, ending, func() (record.Record, error) { return s.end(ctx, id) })
+}
+
+// end writes the generation's tombstone, rings the bell, and deletes the record,
+// in that order. A record in an ended generation thus shows that an end has
 // failed halfway, and the next one finishes it.
-func (s *store) End(ctx context.Context, id record.ID) (none record.Record, err error) {
+func (s *store) end(ctx context.Context, id record.ID) (none record.Record, err error) {
 	found, err := s.find(ctx, position{id: id})
 	if err != nil {
 		return none, err
 	}
 	ctx = context.WithoutCancel(ctx)
 	if found.box != nil {
-		if err := s.put(ctx, found.at.genEndKey(), tombstone); err != nil {
+		if err := s.put(ctx, found.at.genEndKey(), tombstone()); err != nil {
 			return none, err
 		}
 		found.at.gen++
@@ -245,8 +378,8 @@ func (s *store) End(ctx context.Context, id record.ID) (none record.Record, err 
 	ended := found.at.inGen(found.at.gen - 1)
 	left, err := s.lastIn(ctx, ended) // an owner may have saved newer tokens since find
 	if err == nil && left.box == nil && found.box == nil {
-		if err = s.confirmAbsences(ctx); err == nil {
-			left, err = s.lastIn(ctx, ended) // as in find, an absence has to be seen twice
+		if err = s.witness(ctx, usualCare.witnesses); err == nil {
+			left, err = s.lastIn(ctx, ended) // as in confirm, an absence has to be seen twice
 		}
 		if left.box == nil {
 			return none, err
@@ -254,7 +387,7 @@ func (s *store) End(ctx context.Context, id record.ID) (none record.Record, err 
 	}
 	term := left.at.term
 	if err == nil {
-		err = s.ring(ctx, id.Holder)
+		err = s.Ring(id.Holder)
 	}
 	if left.box == nil {
 		left = found // an owner whose write was rejected has deleted it already
@@ -268,7 +401,7 @@ func (s *store) End(ctx context.Context, id record.ID) (none record.Record, err 
 
 // lastIn loads the record of a generation's last term.
 func (s *store) lastIn(ctx context.Context, gen position) (sealedRecord, error) {
-	term, err := s.firstAbsent(ctx, 0, func(n uint64) string { return gen.inTerm(n).termEndKey() })
+	term, err := s.firstAbsent(ctx, 0, gen.termEnds)
 	if err != nil {
 		return sealedRecord{}, err
 	}
@@ -278,7 +411,7 @@ func (s *store) lastIn(ctx context.Context, gen position) (sealedRecord, error) 
 // discard removes a record of an ended generation. It rings first, since that
 // record may be the only sign of a disconnect that failed halfway.
 func (s *store) discard(ctx context.Context, at position) error {
-	if err := s.ring(ctx, at.id.Holder); err != nil {
+	if err := s.Ring(at.id.Holder); err != nil {
 		return err
 	}
 	return s.remove(ctx, at.recordKey())

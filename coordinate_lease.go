@@ -1,11 +1,16 @@
 package mcpoauth
 
 import (
+	"bytes"
 	"context"
 	"crypto/rand"
+	"errors"
 	"sync/atomic"
 	"time"
 
+	"go.uber.org/zap"
+
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/task"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/telemetry"
 )
@@ -21,18 +26,22 @@ type contender struct {
 	begun     time.Time
 	abandoned *position // where this caller's own lease was left behind
 
-	lock         *storageLock
-	waited       bool      // for a lease, as the metric has counted
-	expired      position  // whose lease it has found expired
-	expiredSince time.Time // when it first did
-	littered     position  // where it may have left a claim and a lease
+	lock     *storageLock
+	tried    bool
+	waited   bool      // for a lease, as the metric has counted
+	seen     []byte    // the lease that it last found
+	seenEnds time.Time // when that ends
+	expired  time.Time // when it first found that lease expired
+	littered position  // where it may have left a claim and a lease
 }
 
-// try makes one move toward owning the record at at, and returns nil until it has a lease.
-func (c *contender) try(ctx context.Context, at position) (*lease, error) {
+// try makes one move toward owning v, and returns nil until it has a lease. It
+// also reports whether v is then known to be current still.
+func (c *contender) try(ctx context.Context, v version) (won *lease, current bool, err error) {
+	at := v.at
 	held, over, err := c.inspect(ctx, at)
 	if err != nil {
-		return nil, err
+		return nil, false, err
 	}
 	if held && !over {
 		if !c.waited {
@@ -40,53 +49,45 @@ func (c *contender) try(ctx context.Context, at position) (*lease, error) {
 			telemetry.LeaseWaits.Inc()
 		}
 		c.unlock()
-		return nil, nil
+		return nil, false, nil
 	}
 	target := at
 	if over {
 		target = at.inTerm(at.term + 1)
 	}
-	if c.lock == nil || c.lock.at != target {
-		c.unlock()
-		c.lock = c.store.requestLock(target)
+	if !c.mayGoOn(ctx, target, over && c.abandoned != nil) {
+		return nil, false, nil
 	}
-	if !c.lock.acquired(ctx, 20*time.Millisecond) && !c.mayPassLock(over) {
-		return nil, nil
+	if ctx.Err() != nil { // the caller has been told to try again, and must not find this lease in the way
+		return nil, false, context.Cause(ctx)
 	}
 
-	if ctx.Err() != nil { // the caller has been told to try again, and must not find this lease in the way
-		return nil, context.Cause(ctx)
-	}
-	ctx = context.WithoutCancel(ctx)
-	won, err := c.split(ctx, target)
-	if err == nil && over {
-		// The next term is claimed before this one ends, so that no waiter gets
-		// in ahead of an unsaved result.
-		if err = c.store.put(ctx, at.termEndKey(), tombstone); err == nil {
-			telemetry.Takeovers.Inc()
-			c.store.clearLease(at)
-		}
+	if over {
+		won, err = c.takeOver(at, target)
+	} else {
+		won, current, err = c.store.splitAndRecheck(v)
 	}
 	if err != nil || won == nil {
 		c.littered = target
 		c.unlock()
-		return nil, err
+		return nil, false, err
 	}
 	won.lock, c.lock = c.lock, nil
 	won.startRenewing()
-	return won, nil
+	return won, current, nil
 }
 
-// mayPassLock reports whether to go on without Caddy's lock, which the splitter makes safe.
-func (c *contender) mayPassLock(takeover bool) bool {
-	switch {
-	case !takeover: // a lock that is held for so long with no lease behind it is a dead node's
-		return time.Since(c.lock.asked) >= leaseTime
-	case c.abandoned != nil: // an unsaved result must get in before others spend the old token
-		return true
+// mayGoOn waits a little for Caddy's lock. There are reasons to go on without
+// it, which the splitter makes safe: the lock is not to be had, or an unsaved
+// result must get in before others spend the old token.
+func (c *contender) mayGoOn(ctx context.Context, target position, rescue bool) bool {
+	if c.lock == nil || c.lock.at != target {
+		c.unlock()
+		c.lock = c.store.requestLock(target)
 	}
-	// The caller has waited for the takeover already, so that time counts too.
-	return time.Since(c.expiredSince) >= leaseTime
+	// Some backends need several round trips for a lock.
+	patience := min(100*time.Millisecond+4*time.Duration(c.store.shared.traffic.latency.Load()), time.Second)
+	return c.lock.acquired(ctx, patience) || c.lock.hopeless() || rescue
 }
 
 // inspect reports whether at is leased, and whether it is time to take it over.
@@ -94,48 +95,123 @@ func (c *contender) inspect(ctx context.Context, at position) (held, over bool, 
 	if c.abandoned != nil && at == *c.abandoned {
 		return true, true, nil
 	}
+	if !c.tried && c.abandoned == nil { // there is seldom a lease, and the splitter would meet it
+		c.tried = true
+		return false, false, nil
+	}
 	value, err := c.store.load(ctx, at.leaseKey())
 	if err != nil || value == nil {
 		return false, false, err
 	}
-	until, _ := time.Parse(time.RFC3339Nano, string(value)) // a damaged lease has expired
-	if time.Now().Before(until) {
-		c.expired = position{}
+	if !bytes.Equal(value, c.seen) {
+		c.seen, c.seenEnds, c.expired = value, c.endOf(value), time.Time{}
+	}
+	if time.Now().Before(c.seenEnds) {
 		return true, false, nil
 	}
-	if c.expired != at {
-		c.expired, c.expiredSince = at, time.Now()
+	if c.expired.IsZero() {
+		c.expired = time.Now()
 	}
 	// After an outage, the owner may hold a new token and be stuck in a call for
 	// up to storageTimeout. It gets the time to come back and save that token: a
-	// takeover waits until storage has worked for longer. A contender gives up at
-	// its first failed call, so storage has worked ever since it began.
+	// takeover waits until storage has worked for longer. A contender gives up when
+	// a call keeps failing, so storage has worked ever since it began.
 	storageSettled := time.Since(c.begun) >= storageTimeout+takeoverDelay
-	return true, c.abandoned != nil || storageSettled && time.Since(c.expiredSince) >= takeoverDelay, nil
+	return true, c.abandoned != nil || storageSettled && time.Since(c.expired) >= takeoverDelay, nil
+}
+
+// endOf returns when a lease that has just been read ends. None lasts longer
+// than leaseTime from now, whatever its date. A damaged one has ended.
+func (c *contender) endOf(value []byte) time.Time {
+	end, latest := dateOf(value), time.Now().Add(leaseTime)
+	if ahead := end.Sub(latest); ahead > record.MaxSkew && c.seen == nil {
+		c.store.log.Warn("a lease ends too far in the future: the clocks of the nodes disagree", zap.Duration("skew", ahead.Round(time.Second)))
+	}
+	if end.After(latest) {
+		return latest
+	}
+	return end
+}
+
+// takeOver claims the next term before it ends this one, so that no waiter gets
+// in ahead of an unsaved result.
+func (c *contender) takeOver(at, next position) (*lease, error) {
+	nothing := func() error { return nil }
+	won, _, err := c.store.split(next, nothing, nothing)
+	if err != nil {
+		return nil, err
+	}
+	// A loser ends the term too, in case nobody has won.
+	if err := c.store.put(context.Background(), at.termEndKey(), tombstone()); err != nil {
+		return nil, err
+	}
+	telemetry.Takeovers.Inc()
+	c.store.clearLease(at)
+	return won, nil
+}
+
+// splitAndRecheck sees whether v is still current while it gets the lease. Once
+// the splitter has found no lease, any earlier owner has written what it will.
+// The order of these reads does not matter, since they only look for a change.
+func (s *store) splitAndRecheck(v version) (won *lease, current bool, err error) {
+	var changed atomic.Bool
+	ctx := context.Background()
+	sameRecord := func() error {
+		found, err := s.inherit(ctx, v.sealed.at)
+		changed.CompareAndSwap(false, err != nil || !found.same(v.sealed))
+		return nil
+	}
+	sameTerm := func() error {
+		now, err := s.locate(ctx, v.sealed.at)
+		changed.CompareAndSwap(false, err != nil || now != v.sealed.at)
+		return nil
+	}
+	won, witnessed, err := s.split(v.at, func() error { return task.Together(sameRecord, sameTerm) }, func() error {
+		if v.sealed.own() {
+			return nil
+		}
+		return sameRecord() // as in confirm, an absence has to be seen twice
+	})
+	return won, witnessed && !changed.Load(), err
 }
 
 // split is Lamport's splitter: of all who run it for one position, at most one
 // wins, whatever the lock does. A loser deletes nothing, since the claim or the
 // lease that it would delete may be the winner's.
-func (c *contender) split(ctx context.Context, at position) (*lease, error) {
-	s, me := c.store, rand.Text()
-	if err := s.put(ctx, at.claimKey(), []byte(me)); err != nil {
-		return nil, err
+//
+// It runs a function beside each of its last two steps. witnessed reports that
+// the claim was read straight after the first of them.
+func (s *store) split(at position, withLease, withClaim func() error) (won *lease, witnessed bool, err error) {
+	ctx := context.Background()
+	var me, claim []byte
+	err = retry(ctx, func() error {
+		me = []byte(rand.Text()) // anew, as a failed claim may land after somebody else's
+		return s.putOnce(ctx, at.claimKey(), me)
+	})
+	if err != nil {
+		return nil, false, err
 	}
 	if taken, err := s.load(ctx, at.leaseKey()); taken != nil || err != nil {
-		return nil, err
-	}
-	if err := s.confirmAbsences(ctx); err != nil {
-		return nil, err
+		return nil, false, err
 	}
 	l := &lease{store: s, at: at}
-	if err := l.extend(); err != nil {
-		return nil, err
+	if err := task.Together(l.begin, withLease); err != nil || l.until.Load() == 0 {
+		return nil, false, err
 	}
-	if claim, err := s.load(ctx, at.claimKey()); string(claim) != me || err != nil {
-		return nil, err
+	attempts := 0
+	err = task.Together(withClaim, func() error {
+		return retry(ctx, func() (err error) {
+			attempts++
+			if claim, err = s.loadOnce(ctx, at.claimKey()); err == nil && claim == nil && attempts == 1 {
+				return errHidden // or it is gone because the record has moved on
+			}
+			return err
+		})
+	})
+	if err != nil || !bytes.Equal(claim, me) {
+		return nil, false, err
 	}
-	return l, nil
+	return l, attempts == 1, nil
 }
 
 // sweep removes a lost attempt's traces, once the record has moved past them.
@@ -179,12 +255,39 @@ type lease struct {
 
 func (l *lease) valid() bool { return time.Now().UnixNano() < l.until.Load() }
 
+var errLeased = errors.New("somebody else has the lease")
+
+// begin writes the lease, which was absent a moment ago. If the write fails, that
+// absence may have been a failure too, so it looks again before the next attempt.
+// It leaves until at zero if it then finds somebody else's lease.
+func (l *lease) begin() error {
+	ctx, until := context.Background(), time.Now().Add(leaseTime)
+	mine, failed := leaseUntil(until), false
+	err := retry(ctx, func() error {
+		if failed {
+			if found, err := l.store.loadOnce(ctx, l.at.leaseKey()); err != nil {
+				return err
+			} else if found != nil && !bytes.Equal(found, mine) {
+				return errLeased
+			}
+		}
+		failed = true
+		return l.store.putOnce(ctx, l.at.leaseKey(), mine)
+	})
+	if err == nil {
+		l.until.Store(until.UnixNano())
+	} else if errors.Is(err, errLeased) {
+		return nil
+	}
+	return err
+}
+
 // extend writes a later end. If the lease ran out during that write, it stays
 // invalid, since another node may have begun to take over.
 func (l *lease) extend() error {
 	until := time.Now().Add(leaseTime)
-	err := l.store.put(context.Background(), l.at.leaseKey(), []byte(until.UTC().Format(time.RFC3339Nano)))
-	if err == nil && (l.until.Load() == 0 || l.valid()) {
+	err := l.store.putOnce(context.Background(), l.at.leaseKey(), leaseUntil(until))
+	if err == nil && l.valid() {
 		l.until.Store(until.UnixNano())
 	}
 	return err
@@ -207,69 +310,28 @@ func (l *lease) startRenewing() {
 	}()
 }
 
-// finish ends the lease on a position that the record has left.
-func (l *lease) finish() {
-	l.stopRenewing()
-	l.store.clearLease(l.at)
-	l.lock.release()
+// finish ends the lease on a position that the record has left, in the
+// background. Nothing depends on that, so wait gives it only a moment.
+func (l *lease) finish() (wait func()) {
+	done, calls := make(chan struct{}), &l.store.current().calls
+	calls.Begin()
+	go func() {
+		defer close(done)
+		defer calls.End()
+		l.abandon()
+		l.store.clearLease(l.at)
+		l.lock.awaitUnlock()
+	}()
+	return func() {
+		select {
+		case <-done:
+		case <-time.After(250 * time.Millisecond):
+		}
+	}
 }
 
 // abandon leaves the lease to expire, so that the next owner is in a new term.
 func (l *lease) abandon() {
 	l.stopRenewing()
 	l.lock.release()
-}
-
-// storageLock is a request for Caddy's Lock. It waits in the background: some
-// backends retry only once a second, and the record may move on before that.
-type storageLock struct {
-	at     position
-	asked  time.Time
-	held   chan struct{}
-	done   chan struct{}
-	unlock chan struct{}
-	cancel context.CancelFunc
-}
-
-func (s *store) requestLock(at position) *storageLock {
-	// Some backends renew a lock only while the context of Lock lives.
-	ctx, cancel := context.WithCancel(context.Background())
-	l := &storageLock{at, time.Now(), make(chan struct{}), make(chan struct{}), make(chan struct{}), cancel}
-	go func() {
-		defer close(l.done)
-		defer cancel()
-		storage := s.current().storage
-		for storage.Lock(ctx, at.lockName()) != nil { // some fail from mere contention
-			if !task.Sleep(ctx, 100*time.Millisecond) {
-				return
-			}
-			storage = s.current().storage
-		}
-		close(l.held)
-		<-l.unlock
-		_ = storage.Unlock(context.Background(), at.lockName()) // the name is never asked for again
-	}()
-	return l
-}
-
-// acquired waits up to patience for the lock.
-func (l *storageLock) acquired(ctx context.Context, patience time.Duration) bool {
-	select {
-	case <-l.held:
-		return true
-	case <-time.After(patience):
-	case <-ctx.Done():
-	}
-	return false
-}
-
-// release unlocks, or withdraws the request.
-func (l *storageLock) release() {
-	close(l.unlock)
-	select {
-	case <-l.held:
-		<-l.done
-	default:
-		l.cancel()
-	}
 }

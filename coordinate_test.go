@@ -67,7 +67,7 @@ func TestFirstAbsentFindsTheEndOfAnyRun(t *testing.T) {
 			if limit := 2*bits.Len64(length-from) + 1; loads > limit {
 				b.Fatalf("from %d to %d took %d loads, more than %d", from, length, loads, limit)
 			}
-			b.storage.values[key(length)] = tombstone
+			b.storage.values[key(length)] = tombstone()
 		}
 	})
 }

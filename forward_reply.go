@@ -1,6 +1,7 @@
 package mcpoauth
 
 import (
+	"cmp"
 	"errors"
 	"io"
 	"net/http"
@@ -57,9 +58,7 @@ func (x *mcpCall) relayReply(resp *http.Response) error {
 			return x.badReply(err)
 		}
 	}
-	if err := x.signSessionID(resp.Header); err != nil {
-		return err
-	}
+	x.signSessionID(resp.Header)
 	x.releaseBody()
 	x.copyReplyHeader(resp)
 	x.conn.Server.Requests.Count(resp.StatusCode)
@@ -180,15 +179,19 @@ func (x *mcpCall) editEvent(name string, data []byte) ([]byte, error) {
 }
 
 // signSessionID binds a session ID to the caller, where the server cannot tell callers apart.
-func (x *mcpCall) signSessionID(reply http.Header) error {
+// Some servers send one unasked. If there is no key for that, the ID is left out and the result kept.
+func (x *mcpCall) signSessionID(reply http.Header) {
 	if !x.conn.Server.Shared() || reply[sessionHeader] == nil {
-		return nil
+		return
 	}
-	key, err := x.signingKey()
-	if err == nil {
-		reply[sessionHeader] = []string{key.SignSessionID(x.conn, reply[sessionHeader][0])}
+	key := cmp.Or(x.key, x.h.node.signingKey.Latest())
+	if key == nil {
+		key, _ = x.signingKey()
 	}
-	return err
+	id := reply[sessionHeader][0]
+	if delete(reply, sessionHeader); key != nil {
+		reply[sessionHeader] = []string{key.SignSessionID(x.conn, id)}
+	}
 }
 
 // sealMessageURL turns the URL of an endpoint event into one on the gateway, for this caller only.
@@ -197,7 +200,7 @@ func (x *mcpCall) sealMessageURL(reference string) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	key, err := x.signingKey()
+	key, err := x.signingKey() // an endpoint event answers a GET, which has the key already
 	if err != nil {
 		return nil, err
 	}

@@ -112,8 +112,21 @@ func (x *mcpCall) unbind() error {
 	return nil
 }
 
-func (x *mcpCall) signingKey() (*binding.Key, error) {
-	return x.h.node.signingKey.Key(x.r.Context(), x.h.store, x.h.catalog.PublicURL)
+func (x *mcpCall) signingKey() (key *binding.Key, err error) {
+	if x.key == nil {
+		x.key, err = x.h.node.signingKey.Key(x.r.Context(), x.h.store, x.h.catalog.PublicURL)
+	}
+	return x.key, err
+}
+
+// keyForReply gets the signing key if the reply is likely to need it: for a
+// message URL, or a new session ID. Afterwards, a failure of storage would cost
+// the caller a result.
+func (x *mcpCall) keyForReply() (err error) {
+	if x.r.Method == http.MethodGet || x.key == nil && x.conn.Server.Shared() && x.message().Method == "initialize" {
+		_, err = x.signingKey()
+	}
+	return err
 }
 
 // parsed returns the request's JSON-RPC envelope, which is empty if it has none.

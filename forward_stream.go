@@ -49,8 +49,7 @@ func (t *streamTerms) Abandoned() bool {
 	return t.listening && (caddy.Exiting() || t.store.orphaned())
 }
 
-func (t *streamTerms) Revoked(now time.Time) (revoked bool, err error) {
-	ctx := context.Background()
+func (t *streamTerms) Revoked(ctx context.Context, now time.Time) (revoked bool, err error) {
 	switch {
 	case t.store.orphaned(): // its storage may be closed
 		return false, nil

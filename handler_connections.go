@@ -1,11 +1,10 @@
 package mcpoauth
 
 import (
+	"cmp"
 	"net/http"
 	"slices"
 	"strings"
-
-	"golang.org/x/sync/errgroup"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/oauth"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/pages"
@@ -27,30 +26,34 @@ func (v *visit) showConnections() error {
 	asJSON := accepts(v.r, "application/json")
 	// On the page, a record that cannot be read must not hide the button that clears it.
 	fatal := func(err error) bool { return err != nil && (asJSON || !record.Unreadable(err)) }
-	p, err := person.Part.Read(v.r.Context(), v.h.store, person.ID(v.who.HolderID(), v.h.catalog.PublicURL))
+	targets := v.allowedServers()
+	found, err := v.survey(targets, person.ID(v.who.HolderID(), v.h.catalog.PublicURL))
+	if err != nil {
+		return err
+	}
+	p, err := partOf(person.Part, found[0])
 	if fatal(err) {
 		return err
 	} else if err != nil {
 		page.Notice = "Your further accounts and approved clients cannot be shown. " + problem.Explain(err).Message
 	}
-	targets := v.allowedTargets(p.Accounts)
-	page.Connections = make([]pages.Connection, len(targets))
-	reads, ctx := errgroup.WithContext(v.r.Context())
-	reads.SetLimit(16)
-	for i, t := range targets {
-		reads.Go(func() error {
-			c := v.h.sessions.Connection(v.who, t)
-			ses, err := c.Read(ctx)
-			if fatal(err) {
-				return err
-			}
-			page.Connections[i] = v.describe(c, &ses, err)
-			return nil
-		})
-	}
-	if err := reads.Wait(); err != nil {
+	named := slices.DeleteFunc(v.h.catalog.FindAll(p.Accounts), func(t upstream.Target) bool {
+		return !slices.Contains(targets, upstream.Target{Server: t.Server})
+	})
+	foundNamed, err := v.survey(named)
+	if err != nil {
 		return err
 	}
+	targets, found = append(targets, named...), append(found[1:], foundNamed...)
+	page.Connections = []pages.Connection{}
+	for i, t := range targets {
+		ses, err := partOf(session.Part, found[i])
+		if fatal(err) {
+			return err
+		}
+		page.Connections = append(page.Connections, v.describe(v.h.sessions.Connection(v.who, t), &ses, err))
+	}
+	v.putInOrder(page.Connections)
 	page.Clients = p.Clients(v.h.catalog.RouteURL("forget/"))
 	v.w.Header().Add("Vary", "Accept")
 	if asJSON {
@@ -61,16 +64,40 @@ func (v *visit) showConnections() error {
 	return nil
 }
 
-// allowedTargets returns each server that the visitor may use, followed by their named accounts there.
-func (v *visit) allowedTargets(accounts []string) (targets []upstream.Target) {
-	named := v.h.catalog.FindAll(slices.Sorted(slices.Values(accounts)))
+// allowedServers returns the default account at each server that the visitor may use.
+func (v *visit) allowedServers() (targets []upstream.Target) {
 	for _, s := range v.h.catalog.Servers {
 		if v.h.rules[s.Name].Admit(v.r, nil) == nil {
 			targets = append(targets, upstream.Target{Server: s})
-			targets = append(targets, slices.DeleteFunc(slices.Clone(named), func(t upstream.Target) bool { return t.Server != s })...)
 		}
 	}
 	return targets
+}
+
+// survey reads the records with the given IDs, and then the visitor's sessions at the targets.
+func (v *visit) survey(targets []upstream.Target, ids ...record.ID) ([]record.Surveyed, error) {
+	for _, t := range targets {
+		ids = append(ids, v.h.sessions.Connection(v.who, t).ID)
+	}
+	return v.h.store.Survey(v.r.Context(), ids)
+}
+
+func partOf[T any](part record.Part[T], found record.Surveyed) (none T, err error) {
+	if found.Unreadable != nil {
+		return none, found.Unreadable
+	}
+	return part.In(found.Record)
+}
+
+// putInOrder has named accounts follow their server, and leaves the servers as they are.
+func (v *visit) putInOrder(connections []pages.Connection) {
+	place := map[string]int{}
+	for i, s := range v.h.catalog.Servers {
+		place[s.Name] = i
+	}
+	slices.SortFunc(connections, func(a, b pages.Connection) int {
+		return cmp.Or(cmp.Compare(place[a.Server], place[b.Server]), cmp.Compare(a.Account, b.Account))
+	})
 }
 
 func (v *visit) describe(c session.Connection, ses *session.Session, unreadable error) pages.Connection {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/access"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/approval"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/binding"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/mcpwire"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/oauth"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem"
@@ -33,6 +34,7 @@ type mcpCall struct {
 	out      outbound
 	envelope *mcpwire.Body // of the body, once something has needed it
 	answered bool          // the caller has already been asked to open the connect link
+	key      *binding.Key  // once something has needed it
 
 	// For streamTerms, should the reply be a stream.
 	cred   *session.Credential
@@ -80,6 +82,9 @@ func (x *mcpCall) serve(ctx context.Context) error {
 	}
 	cred, err := x.conn.Credential(ctx)
 	if err == nil {
+		err = x.keyForReply()
+	}
+	if err == nil {
 		err = x.watchPerson(ctx)
 	}
 	if err != nil {
@@ -117,13 +122,14 @@ func forward(ctx context.Context, c session.Connection, cred *session.Credential
 		}
 		challenge, challenged := out.challengeIn(ctx, resp, c.Server, cred)
 		if !challenged {
+			c.Accepted(cred)
 			return resp, cred, nil
 		}
 		resp.Body.Close()
 		out.header = out.header.Clone() // the transport may still be reading the one that was sent
 		switch {
 		case !cred.HasToken():
-			err = c.AskToConnect(ctx, mcpwire.Peek(out.body.Data).Method, challenge)
+			err = c.AskToConnect(ctx, cred, mcpwire.Peek(out.body.Data).Method, challenge)
 		case resp.StatusCode == http.StatusForbidden && challenge.Error == "insufficient_scope":
 			err = c.StepUp(ctx, challenge.Scopes)
 		case out.mayReplay(attempt, cred):

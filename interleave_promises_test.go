@@ -105,10 +105,20 @@ func (n *simNode) insist(try func(session.Connection) error, refusals ...int) in
 }
 
 // request is a call to the server, which may take a refresh.
-func (n *simNode) request() { n.call(false) }
+func (n *simNode) request() { n.visit(simToken{}) }
+
+// anonymous is two requests to a server that also serves those who are not connected.
+func (n *simNode) anonymous() {
+	for range 2 {
+		n.visit(simToken{serial: -1})
+		time.Sleep(record.PollInterval)
+	}
+}
 
 // rejected is a request to a server that has stopped taking the stored token, and all before it.
-func (n *simNode) rejected() { n.call(true) }
+func (n *simNode) rejected() { n.visit(simStoredToken) }
+
+var simStoredToken = simToken{grant: -1}
 
 // outdated is rejected at a node that cached its token a while ago.
 func (n *simNode) outdated() {
@@ -117,13 +127,14 @@ func (n *simNode) outdated() {
 	n.rejected()
 }
 
-// call returns the terms that a stream would have, and the grant whose token was taken, if one was.
-func (n *simNode) call(rejected bool) (terms *streamTerms, grant int) {
+// visit is a request to a server that rejects all tokens up to the given one. It returns
+// the terms that a stream would have, and the grant whose token was taken, if one was.
+func (n *simNode) visit(rejectUpTo simToken) (terms *streamTerms, grant int) {
 	s := n.sim
 	n.insist(func(c session.Connection) error {
-		visit := &simVisit{node: n}
+		visit := &simVisit{node: n, rejectUpTo: rejectUpTo}
 		s.note(func() {
-			if visit.oldestGrant = s.oldestGrant; rejected {
+			if visit.oldestGrant, visit.connected = s.oldestGrant, s.connected || s.loggedIn > 0; rejectUpTo == simStoredToken {
 				visit.rejectUpTo = s.current().token()
 			}
 		})
@@ -138,7 +149,7 @@ func (n *simNode) call(rejected bool) (terms *streamTerms, grant int) {
 			return resp.Body.Close()
 		}
 		s.note(func() {
-			if problem.Explain(err).Remedy == problem.NewLogin && s.connected && !s.disconnecting && !s.mayReuse {
+			if problem.Explain(err).Remedy == problem.NewLogin && visit.connected && !s.disconnecting && !s.mayReuse {
 				s.broke(7, "%s took the person for signed out: %v", n, err)
 			}
 		})
@@ -284,11 +295,11 @@ func (n *simNode) read() {
 // listen keeps a stream open, until it is closed or has outlasted any disconnect.
 func (n *simNode) listen() {
 	s := n.sim
-	open, grant := n.call(false)
+	open, grant := n.visit(simToken{})
 	for i := 0; open != nil && i < 3; i++ {
 		var mustClose bool
 		s.note(func() { mustClose = s.disconnected > grant })
-		over, err := open.Revoked(time.Now())
+		over, err := open.Revoked(context.Background(), time.Now())
 		s.note(func() {
 			if err == nil && (over && !s.disconnecting || !over && mustClose) {
 				s.broke(5, "the stream at %s: closed is %t", n, over)

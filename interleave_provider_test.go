@@ -34,7 +34,8 @@ func parseSimToken(text string) (t simToken) {
 // simVisit is one request's dealings with the MCP server. It travels in the request's context.
 type simVisit struct {
 	node        *simNode
-	oldestGrant int // when the request began
+	oldestGrant int  // when the request began
+	connected   bool // likewise
 	rejectUpTo  simToken
 	taken       simToken
 }
@@ -47,6 +48,11 @@ func (v *simVisit) status(r *http.Request) int {
 	if t.grant != 0 && t.grant < v.oldestGrant {
 		v.node.sim.note(func() { v.node.sim.broke(5, "a request at %s carried the old token %v", v.node, t) })
 	}
+	v.node.sim.note(func() {
+		if s := v.node.sim; t.grant == 0 && v.connected && !s.disconnecting && !s.mayReuse {
+			s.broke(7, "a request at %s carried no token", v.node)
+		}
+	})
 	if cmp.Or(t.grant-v.rejectUpTo.grant, t.serial-v.rejectUpTo.serial) <= 0 {
 		return http.StatusUnauthorized
 	}

@@ -102,8 +102,7 @@ var simNames = [...]string{"A", "B", "C", "probe", "late"}
 func (n *simNode) next() *simCall {
 	now := time.Now()
 	for _, c := range n.calls {
-		blocked := c.waiting && n.sim.locks[c.key] != nil && c.ctx.Err() == nil
-		if !blocked && !now.Before(c.due) && !now.Before(n.until) && n.stopped != faultCrash {
+		if c.pending() && !now.Before(c.due) && !now.Before(n.until) && n.stopped != faultCrash {
 			return c
 		}
 	}
@@ -115,9 +114,9 @@ type simulation struct {
 	mu sync.Mutex // the scheduler holds it except while nodes run
 	simWorld
 	simLedger
-	noLock bool
-	nodes  []*simNode
-	choose func(index int, step *simStep) *simMove
+	noLock, reversed bool
+	nodes            []*simNode
+	choose           func(index int, step *simStep) *simMove
 
 	steps     []simStep
 	turn      int
@@ -193,7 +192,7 @@ func (s *simulation) nextStep() simStep {
 
 func (s *simulation) busy() bool {
 	return slices.ContainsFunc(s.nodes, func(n *simNode) bool {
-		return n.stopped == noFault && (n.running > 0 || len(n.calls) > 0 || n.tasks.Busy())
+		return n.stopped == noFault && (n.running > 0 || slices.ContainsFunc(n.calls, (*simCall).pending) || n.tasks.Busy() || n.store != nil && n.store.calls.Busy())
 	})
 }
 

@@ -44,6 +44,9 @@ const (
 func (c *simCall) reads() bool    { return c.op == opLoad || c.op == opHear }
 func (c *simCall) provider() bool { return c.op == opAsk || c.op == opHear }
 
+// pending is false for a request for a lock that is held.
+func (c *simCall) pending() bool { return !c.waiting || c.node.sim.locks[c.key] == nil }
+
 var errSimFault = errors.New("injected fault")
 
 // A storage call passes three layers: a simGate, the product's limitedStorage,
@@ -77,6 +80,11 @@ func (g simGate) Store(ctx context.Context, key string, value []byte) error {
 
 func (g simGate) Delete(ctx context.Context, key string) error {
 	return g.Storage.Delete(g.pass(ctx, opDelete, key, nil), key)
+}
+
+// Stat only asks whether an unlock has left a key.
+func (simGate) Stat(context.Context, string) (certmagic.KeyInfo, error) {
+	return certmagic.KeyInfo{}, fs.ErrNotExist
 }
 
 func (g simGate) Lock(ctx context.Context, name string) error {
@@ -127,7 +135,7 @@ func (n *simNode) await(c *simCall) *simCall {
 		n.holdsToken = true
 	}
 	at := slices.IndexFunc(n.calls, func(other *simCall) bool {
-		return other.issued == c.issued && other.op+other.key > c.op+c.key
+		return other.issued == c.issued && other.op+other.key > c.op+c.key != s.reversed
 	})
 	if at < 0 {
 		at = len(n.calls)

@@ -33,6 +33,7 @@ var interleaveDeep = flag.Bool("interleave.deep", false, "search many more inter
 var simOps = map[string]func(*simNode){
 	"request":    (*simNode).request,
 	"rejected":   (*simNode).rejected,
+	"anonymous":  (*simNode).anonymous,
 	"outdated":   (*simNode).outdated,
 	"begin":      (*simNode).begin,
 	"start-over": (*simNode).startOver,
@@ -63,6 +64,11 @@ func simRows() []simRow {
 		{"half-ended disconnect read", usual, deep},
 		{"empty begin begin", usual, deep},
 		{"empty begin disconnect", usual, deep},
+		{"pending anonymous callback", usual, deep},
+		{"empty anonymous login", usual, deep},
+		{"awaited anonymous login", usual, deep},
+		{"announced anonymous callback", usual, deep},
+		{"succeeded request request", []simBound{{faults: 1}}, lessDeep},
 		{"valid listen disconnect", usual, deep},
 		{"valid request login", []simBound{{switches: 2}}, deep},
 		{"valid rejected rejected", []simBound{{switches: 2}}, deep},
@@ -94,8 +100,14 @@ func TestInterleaveTwoNodes(t *testing.T) {
 		} else if simInAHurry() {
 			bounds = []simBound{{switches: 1}}
 		}
-		for _, noLock := range []bool{false, true} {
-			scenario := &simScenario{start: words[0], ops: words[1:], noLock: noLock}
+		for _, scenario := range []*simScenario{{}, {noLock: true, reversed: true}, {reversed: true}, {noLock: true}} {
+			scenario.start, scenario.ops = words[0], words[1:]
+			bounds := bounds
+			if scenario.noLock != scenario.reversed { // these two only add the other order
+				if bounds = row.usual; !*interleaveDeep {
+					continue
+				}
+			}
 			t.Run(scenario.String(), func(t *testing.T) {
 				for _, bound := range bounds {
 					search := simSearch{t: t, scenario: scenario}
@@ -117,11 +129,11 @@ func TestInterleaveThreeNodes(t *testing.T) {
 	} else if simInAHurry() {
 		seeds = 300
 	}
-	starts := []string{"expired", "expired", "valid", "pending", "orphaned", "haunted"}
+	starts := []string{"expired", "expired", "valid", "pending", "orphaned", "haunted", "announced", "succeeded"}
 	ops := append(slices.Sorted(maps.Keys(simOps)), "request", "request", "rejected", "callback")
 	for seed := range seeds {
 		random := rand.New(rand.NewPCG(seed, 0))
-		scenario := &simScenario{start: starts[random.IntN(len(starts))], noLock: random.IntN(2) == 0}
+		scenario := &simScenario{start: starts[random.IntN(len(starts))], noLock: random.IntN(2) == 0, reversed: random.IntN(2) == 0}
 		for range 3 {
 			scenario.ops = append(scenario.ops, ops[random.IntN(len(ops))])
 		}
@@ -205,8 +217,14 @@ func simSetUp(t *testing.T) {
 		n.sim.note(func() { n.sim.deadOwner = true })
 		time.Sleep(leaseTime)
 	})
+	derive("awaited", "empty", (*simNode).anonymous)
+	derive("announced", "awaited", (*simNode).begin)
+	derive("succeeded", "orphaned", func(n *simNode) { // its record is in a later term
+		n.edit()
+		n.sim.note(func() { n.sim.deadOwner = false })
+	})
 	derive("half-ended", "valid", func(n *simNode) { // a disconnect failed after its tombstone
-		_ = n.currentStore().put(n.ctx, position{id: n.sim.id}.genEndKey(), tombstone)
+		_ = n.currentStore().put(n.ctx, position{id: n.sim.id}.genEndKey(), tombstone())
 		n.sim.note(func() { n.sim.halfEnded = true })
 	})
 	derive("haunted", "orphaned", func(n *simNode) { // and its last write is still on the way
@@ -226,6 +244,8 @@ type simScenario struct {
 	start  string
 	ops    []string
 	noLock bool // Lock does nothing
+
+	reversed bool // calls that a node makes side by side are served in the opposite order
 }
 
 func (sc *simScenario) String() string {
@@ -233,12 +253,15 @@ func (sc *simScenario) String() string {
 	if sc.noLock {
 		lock = "no-lock"
 	}
+	if sc.reversed {
+		lock += ",reversed"
+	}
 	return fmt.Sprintf("%s,%s,%s", sc.start, strings.Join(sc.ops, ","), lock)
 }
 
 // simulation returns with the scheduler's mutex held.
 func (sc *simScenario) simulation() *simulation {
-	s := &simulation{simWorld: simStarts[sc.start], noLock: sc.noLock, over: make(chan struct{})}
+	s := &simulation{simWorld: simStarts[sc.start], noLock: sc.noLock, reversed: sc.reversed, over: make(chan struct{})}
 	s.values, s.locks, s.grants = maps.Clone(s.values), maps.Clone(s.locks), slices.Clone(s.grants)
 	s.history = []sealedRecord{s.current()}
 	for i := range simCatalogs {
@@ -256,14 +279,14 @@ func (s *simulation) boot(index int) *simNode {
 	n.ctx, n.hangUp = context.WithCancel(context.Background())
 	server := simCatalogs[index].Servers[0]
 	server.Transport, server.HTTP.Direct = n, n
-	n.configure(&stores{key: nodeKey{gateway: simBase}}, session.NewMemory())
+	n.configure(newStores(nodeKey{gateway: simBase}), session.NewMemory())
 	return n
 }
 
 // configure loads a config into a process that has the given state.
 func (n *simNode) configure(shared *stores, memory *session.Memory) {
 	n.backend = &simBackend{node: n}
-	n.store = shared.attach(n.backend, simKeys)
+	n.store = shared.attach(n.backend, simKeys, zap.NewNop())
 	n.store.storage = simGate{n.store.storage, n.backend}
 	n.sessions = &session.Manager{Store: n.store, Memory: memory, Catalog: simCatalogs[n.index], Tasks: &n.tasks, Log: simLog}
 }
@@ -300,6 +323,8 @@ func (sc *simScenario) play(t *testing.T, choose func(int, *simStep) *simMove) [
 			s.checkOutcome()
 		}
 		close(s.over)
+		clear(s.locks) // a request for a lock is never withdrawn, so those that a fault has left must expire
+		s.run(t)
 		s.pass(time.Minute)
 	})
 	if s.broken != nil {

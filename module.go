@@ -92,8 +92,8 @@ func (*Handler) CaddyModule() caddy.ModuleInfo {
 	return caddy.ModuleInfo{ID: "http.handlers.mcp_oauth", New: func() caddy.Module { return new(Handler) }}
 }
 
-// Provision checks the config and wires the packages together. It neither calls
-// a provider nor touches storage.
+// Provision checks the config and wires the packages together. It calls no
+// provider and writes nothing.
 func (h *Handler) Provision(ctx caddy.Context) error {
 	h.log = telemetry.NewLog(ctx.Logger())
 	if h.MaxRequestBody < 0 || h.MaxRequestBody > 1<<30 {
@@ -184,7 +184,7 @@ func (h *Handler) provisionStore(ctx caddy.Context) error {
 	if h.node, err = useNode(nodeKey{identifyStorage(storage, config), h.catalog.PublicURL}); err != nil {
 		return err
 	}
-	h.store = h.node.stores.attach(storage, keys)
+	h.store = h.node.stores.attach(storage, keys, h.log.Logger)
 	if server, ok := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server); ok {
 		server.RegisterOnStop(h.store.stop) // by Cleanup, storage may be closed
 	}

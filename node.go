@@ -1,20 +1,26 @@
 package mcpoauth
 
 import (
+	"bytes"
 	"cmp"
 	"context"
+	"crypto/rand"
 	"encoding/json"
 	"fmt"
+	"reflect"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/certmagic"
+	"go.uber.org/zap"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/approval"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/binding"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/oauth"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/relay"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/seal"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/session"
@@ -25,7 +31,7 @@ import (
 // node is what this process keeps of one gateway on one storage. It outlives
 // config reloads, and goes with the last config that uses it.
 type node struct {
-	stores        stores
+	stores        *stores
 	sessions      *session.Memory
 	gatewayTokens *approval.Memory
 	signingKey    binding.Memory
@@ -42,7 +48,7 @@ var (
 // useNode returns the key's node, until nodes.Delete.
 func useNode(key nodeKey) (*node, error) {
 	n, _, err := nodes.LoadOrNew(key, func() (caddy.Destructor, error) {
-		return &node{stores: stores{key: key}, sessions: session.NewMemory(), gatewayTokens: approval.NewMemory()}, nil
+		return &node{stores: newStores(key), sessions: session.NewMemory(), gatewayTokens: approval.NewMemory()}, nil
 	})
 	if err != nil {
 		return nil, err
@@ -63,28 +69,66 @@ func init() {
 }
 
 // identifyStorage tells storages apart by type and configuration. One that shows
-// no configuration is taken to be like no other.
+// no configuration is told by its content.
 func identifyStorage(storage certmagic.Storage, config json.RawMessage) string {
-	shown, _ := json.Marshal(storage)
-	if len(shown) <= len("{}") && config == nil {
-		return fmt.Sprintf("%T %[1]p", storage)
+	kind := fmt.Sprintf("%T ", storage)
+	if shown, _ := json.Marshal(storage); len(shown) > len("{}") || config != nil {
+		return kind + seal.Digest(string(config)+string(shown))
 	}
-	return fmt.Sprintf("%T %s", storage, seal.Digest(string(config)+string(shown)))
+	kind += "without config "
+	var earlier []*store
+	for key, n := range nodes.Range {
+		if s := n.(*node).stores.oldest(); s != nil && strings.HasPrefix(key.(nodeKey).storage, kind) {
+			earlier = append(earlier, s)
+		}
+	}
+	if i := slices.IndexFunc(earlier, func(s *store) bool { return s.isOn(storage) }); i >= 0 {
+		return earlier[i].shared.key.storage
+	}
+	return kind + rand.Text()
+}
+
+// isOn reports whether storage is the store's own, or another client of it: a
+// bell that the node uses has the same random value in both.
+func (s *store) isOn(storage certmagic.Storage) bool {
+	if reflect.ValueOf(storage).Comparable() && s.given == storage {
+		return true
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), 2*time.Second)
+	defer cancel()
+	for shard := range s.shared.bell.shards {
+		if s.shared.bell.shards[shard].Load() != nil {
+			key := shardBellKey(byte(shard))
+			ours, _ := s.loadOnce(ctx, key)
+			theirs, _ := withTimeLimits(storage).Load(ctx, key)
+			return len(ours) > 0 && bytes.Equal(ours, theirs)
+		}
+	}
+	return false
 }
 
 // stores is a node's stores, one for each loaded config, and what they share.
 type stores struct {
-	key    nodeKey
-	bell   bell
-	queues task.Queues[position]
+	key       nodeKey
+	bell      bell
+	traffic   traffic
+	queues    task.Queues[position]
+	sightings record.Cache[record.ID, sighting]
+	lockKeys  lockKeys
 
 	mu     sync.Mutex
 	loaded []*store // oldest first
 }
 
+func newStores(key nodeKey) *stores {
+	all := &stores{key: key, sightings: record.NewCache[record.ID, sighting](1024)}
+	all.traffic.holders.Width, all.bell.shardReads.Width = maxPerHolder, maxShardReads
+	return all
+}
+
 // attach gives a config its store.
-func (all *stores) attach(storage certmagic.Storage, keys *seal.Ring) *store {
-	s := &store{shared: all, storage: withTimeLimits(storage), keys: keys}
+func (all *stores) attach(storage certmagic.Storage, keys *seal.Ring, log *zap.Logger) *store {
+	s := &store{shared: all, given: storage, storage: withTimeLimits(storage), keys: keys, log: log}
 	all.mu.Lock()
 	defer all.mu.Unlock()
 	all.loaded = append(all.loaded, s)

@@ -1,15 +1,17 @@
 package mcpoauth
 
 import (
-	"bytes"
 	"cmp"
 	"context"
-	"errors"
+	"crypto/rand"
 	"fmt"
+	"strconv"
+	"strings"
 	"sync/atomic"
 	"time"
 
 	"github.com/caddyserver/certmagic"
+	"go.uber.org/zap"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/admin"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
@@ -24,19 +26,23 @@ import (
 //	g<G>.t<T>.record      the sealed record, which holds its revision R
 //	g<G>.t<T>.r<R>.claim  who last asked to own revision R
 //	g<G>.t<T>.r<R>.lease  until when it is owned
+//	<hash>.count          a number that changes too often for the record
 //
 // Storage has no compare-and-swap. So whatever takes a record from its owner
 // moves it to new keys, and the old owner's late write lands where nobody reads.
 const (
 	storageRoot = "mcp_oauth/v1"
 	bellKey     = storageRoot + "/bell"
+	countSuffix = ".count"
 )
 
 // store is the record.Store that one config makes of Caddy's storage.
 type store struct {
 	shared  *stores
-	storage certmagic.Storage
+	given   certmagic.Storage // by Caddy
+	storage certmagic.Storage // the same, with limits
 	keys    *seal.Ring
+	log     *zap.Logger
 	retired atomic.Bool  // its config has been replaced
 	calls   task.Counter // that are running on storage
 }
@@ -52,6 +58,18 @@ func holderDir(holder record.HolderID) string {
 }
 func recordDir(id record.ID) string  { return fmt.Sprintf("%s/%x", holderDir(id.Holder), id.Name) }
 func shardBellKey(shard byte) string { return fmt.Sprintf("%s/bells/%02x", storageRoot, shard) }
+func countKey(id record.ID, name string) string {
+	return fmt.Sprintf("%s/%x%s", recordDir(id), record.Hash("count", name), countSuffix)
+}
+
+// witnessNames are those of keys that exist only to be read (storage_read.go).
+// Under any prefix, the first four are evenly spaced over Redis Cluster's slots,
+// and so are all sixteen.
+var witnessNames = [...]string{
+	"tkwo", "kifd", "eivm", "wiup", "szly", "xdax", "ymxv", "zgbs", "iqyc", "echq", "xjsi", "yzpm", "axib", "brsg", "aizp", "opps",
+}
+
+func witnessKey(n int) string { return storageRoot + "/witnesses/" + witnessNames[n] }
 
 // position is one version of one record.
 type position struct {
@@ -80,8 +98,28 @@ func (p position) before(q position) bool {
 	return cmp.Or(cmp.Compare(p.gen, q.gen), cmp.Compare(p.term, q.term), cmp.Compare(p.rev, q.rev)) < 0
 }
 
-// tombstone is not empty, as some backends take an empty value for none.
-var tombstone = []byte("ended")
+const tombstonePrefix = "ended "
+
+// tombstone returns the value of a key that ends a generation or a term.
+func tombstone() []byte { return []byte(tombstonePrefix + time.Now().UTC().Format(time.RFC3339Nano)) }
+
+// dateOf returns the time in a tombstone or a lease, or zero if it has none.
+func dateOf(value []byte) time.Time {
+	date, _ := time.Parse(time.RFC3339Nano, strings.TrimPrefix(string(value), tombstonePrefix))
+	return date
+}
+
+// leaseUntil returns the value of a lease. Its digits below the nanosecond are
+// random, so that a node can tell its own lease from any other.
+func leaseUntil(end time.Time) []byte {
+	var random [8]byte
+	_, _ = rand.Read(random[:]) // it never fails
+	value := []byte(end.UTC().Format("2006-01-02T15:04:05.000000000"))
+	for _, b := range random {
+		value = strconv.AppendUint(value, uint64(b), 10)
+	}
+	return append(value, 'Z')
+}
 
 // envelope is the JSON that is sealed under a record key.
 type envelope struct {
@@ -89,37 +127,22 @@ type envelope struct {
 	record.Record
 }
 
-// version is a record and where it was read.
-type version struct {
-	record.Record
-	at        position
-	inherited bool // from an earlier term
-}
-
-func (s *store) Read(ctx context.Context, id record.ID) (record.Record, error) {
-	v, err := s.read(ctx, position{id: id})
-	return v.Record, err
-}
-
-func (s *store) Generation(ctx context.Context, id record.ID, reached uint64) (uint64, error) {
-	found, err := s.find(ctx, position{id: id, gen: reached})
-	return found.at.gen, err
-}
-
-// read returns the current version of a record that is known to have reached from.
-func (s *store) read(ctx context.Context, from position) (version, error) {
-	found, err := s.find(ctx, from)
-	if err != nil {
-		return version{}, err
-	}
-	return found.open(s.Keys())
-}
-
 // sealedRecord is a record before it is opened.
 type sealedRecord struct {
 	at    position // the current term
 	under position // the term whose key holds box
 	box   []byte   // nil if nothing is stored
+}
+
+// own reports that the current term has a record of its own.
+func (found sealedRecord) own() bool { return found.box != nil && found.under == found.at }
+
+// version is a record and where it was read.
+type version struct {
+	record.Record
+	at        position
+	inherited bool // from an earlier term
+	sealed    sealedRecord
 }
 
 func (found sealedRecord) open(keys *seal.Ring) (v version, err error) {
@@ -130,7 +153,7 @@ func (found sealedRecord) open(keys *seal.Ring) (v version, err error) {
 			opened, err = envelope{}, fmt.Errorf("the stored record %w", err)
 		}
 	}
-	v = version{opened.Record, found.at, found.under != found.at}
+	v = version{opened.Record, found.at, found.under != found.at, found}
 	v.Stored, v.Generation, v.Term = found.box != nil, found.at.gen, found.at.term
 	if !v.inherited { // an inherited record begins its new term as revision 0
 		v.at.rev = opened.Revision
@@ -138,85 +161,30 @@ func (found sealedRecord) open(keys *seal.Ring) (v version, err error) {
 	return v, err
 }
 
-// find loads the record of the current term. It checks afterwards that the term
-// has not ended, and if it has, tries again in a later one.
-//
-// If the term seems to have no record of its own, find believes that only when a
-// second try agrees. The first may be wrong in two ways. The backend may have
-// reported a failed read as absent, and recovered before that could be noticed.
-// Or the term may have got its record, and the earlier one been pruned, between
-// the loads of the two.
-func (s *store) find(ctx context.Context, from position) (sealedRecord, error) {
-	var last sealedRecord
-	at := from.inTerm(from.term)
-	for firstUse := true; ; {
-		found, err := s.inherit(ctx, at)
-		if err != nil {
-			return found, err
-		}
-		now, err := s.locate(ctx, at)
-		if firstUse && errors.Is(err, errBellWasAbsent) {
-			firstUse = false
-			continue
-		}
-		own := found.box != nil && found.under == at
-		seenTwice := last.at == at && bytes.Equal(last.box, found.box)
-		if err != nil || now == at && (own || seenTwice) {
-			return found, err
-		}
-		at, last = now, found
-	}
-}
-
-// inherit loads a term's record, or else the newest earlier one of its generation.
-func (s *store) inherit(ctx context.Context, at position) (found sealedRecord, err error) {
-	for found = (sealedRecord{at: at, under: at}); ; found.under.term-- {
-		found.box, err = s.load(ctx, found.under.recordKey())
-		if found.box != nil || err != nil || found.under.term == 0 {
-			return found, err
-		}
-	}
-}
-
-// locate returns at if its term has not ended, and otherwise a later guess.
-func (s *store) locate(ctx context.Context, at position) (position, error) {
-	gen, err := s.firstAbsent(ctx, at.gen, func(n uint64) string { return at.inGen(n).genEndKey() })
-	if err != nil || gen != at.gen {
-		return at.inGen(gen), err
-	}
-	term, err := s.firstAbsent(ctx, at.term, func(n uint64) string { return at.inTerm(n).termEndKey() })
-	if err != nil || term != at.term {
-		return at.inTerm(term), err
-	}
-	return at, s.confirmAbsences(ctx)
-}
-
-// firstAbsent returns the first number, from a given one on, whose key is not
-// stored. Tombstones have no gaps, so it can search by doubling, then halving.
-func (s *store) firstAbsent(ctx context.Context, from uint64, key func(uint64) string) (uint64, error) {
-	low, high := from, from // all below low exist
-	for bounded := false; !bounded || low < high; {
-		probe := high
-		if bounded {
-			probe = low + (high-low)/2
-		}
-		value, err := s.load(ctx, key(probe))
-		switch {
-		case err != nil:
-			return 0, err
-		case value == nil:
-			high, bounded = probe, true
-		case bounded:
-			low = probe + 1
-		default:
-			low, high = probe+1, probe+max(1, probe-from)
-		}
-	}
-	return low, nil
-}
-
-// write seals v under its position's key.
+// write seals v under its position's key. It makes one attempt: the first of two
+// might land after the next owner's write.
 func (s *store) write(ctx context.Context, v *version) error {
 	v.Updated, v.Gateway = time.Now().UTC(), cmp.Or(v.Gateway, s.shared.key.gateway)
-	return s.put(ctx, v.at.recordKey(), s.Keys().Seal(v.at.recordKey(), envelope{v.at.rev, v.Record}))
+	term := v.at.inTerm(v.at.term)
+	v.sealed = sealedRecord{term, term, s.Keys().Seal(term.recordKey(), envelope{v.at.rev, v.Record})}
+	return s.putOnce(ctx, term.recordKey(), v.sealed.box)
+}
+
+func (s *store) Count(ctx context.Context, id record.ID, name string) (uint64, error) {
+	return admitted(ctx, s, id, record.Claimed, func() (uint64, error) {
+		value, err := s.load(ctx, countKey(id, name))
+		n, _ := strconv.ParseUint(string(value), 10, 64) // absent or damaged is zero
+		return n, err
+	})
+}
+
+func (s *store) SetCount(ctx context.Context, id record.ID, name string, n uint64) error {
+	_, err := admitted(ctx, s, id, changing, func() (any, error) {
+		return nil, s.put(ctx, countKey(id, name), strconv.AppendUint(nil, n, 10))
+	})
+	return err
+}
+
+func (s *store) DropCount(ctx context.Context, id record.ID, name string) error {
+	return s.remove(ctx, countKey(id, name))
 }

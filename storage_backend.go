@@ -13,16 +13,53 @@ import (
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/task"
 )
 
-// This file has the reads and writes of single keys, and the time limits on Caddy's storage.
+// This file has the reads and writes of single keys, their retries, and the limits on Caddy's storage.
 
 const (
 	storageTimeout = 10 * time.Second
 	listTimeout    = time.Minute
 )
 
+// retryPauses are the waits between attempts. They get over a failure that does
+// not last, and still let an outage show promptly.
+var retryPauses = []time.Duration{0, 50 * time.Millisecond, 250 * time.Millisecond}
+
+func retry(ctx context.Context, attempt func() error) error {
+	return retryAfter(ctx, retryPauses, attempt)
+}
+
+// retryAfter tries again if storage fails, but not if it has hung.
+func retryAfter(ctx context.Context, pauses []time.Duration, attempt func() error) error {
+	err := attempt()
+	for _, pause := range pauses {
+		if !errors.Is(err, record.ErrStorage) || errors.Is(err, errHung) || errors.Is(err, errGaveUp) || !task.Sleep(ctx, pause) {
+			return err
+		}
+		err = attempt()
+	}
+	if errors.Is(err, record.ErrStorage) {
+		return fmt.Errorf("%w (%w)", err, errGaveUp)
+	}
+	return err
+}
+
+var (
+	errHung   = errors.New("a call took too long")
+	errGaveUp = errors.New("tried several times") // so that retries within retries do not multiply
+)
+
 // load returns nil for an absent key. Some backends report a failed read in
-// that way too, so confirmAbsences must follow before an absence is acted on.
+// that way too, so an absence needs a witness before it is acted on.
 func (s *store) load(ctx context.Context, key string) (value []byte, err error) {
+	err = retry(ctx, func() error {
+		value, err = s.loadOnce(ctx, key)
+		return err
+	})
+	return value, err
+}
+
+func (s *store) loadOnce(ctx context.Context, key string) (value []byte, err error) {
+	begun := time.Now()
 	err = s.call(func(storage certmagic.Storage) error {
 		stored, err := storage.Load(ctx, key)
 		if errors.Is(err, fs.ErrNotExist) {
@@ -31,21 +68,32 @@ func (s *store) load(ctx context.Context, key string) (value []byte, err error) 
 		value = append([]byte{}, stored...)
 		return err
 	})
+	took := time.Since(begun)
+	s.shared.traffic.gate.Observe(took)
+	s.shared.traffic.latency.Store(int64(took))
 	return value, err
 }
 
+// put is for a value that does no harm if a failed attempt lands much later.
 func (s *store) put(ctx context.Context, key string, value []byte) error {
+	return retry(ctx, func() error { return s.putOnce(ctx, key, value) })
+}
+
+func (s *store) putOnce(ctx context.Context, key string, value []byte) error {
 	return s.call(func(storage certmagic.Storage) error { return storage.Store(ctx, key, value) })
 }
 
+// remove is for keys that nothing will use again.
 func (s *store) remove(ctx context.Context, keys ...string) error {
-	return s.call(func(storage certmagic.Storage) error {
-		for _, key := range keys {
-			if err := storage.Delete(ctx, key); err != nil && !errors.Is(err, fs.ErrNotExist) {
-				return err
-			}
-		}
-		return nil
+	return task.Each(len(keys), func(i int) error {
+		return retry(ctx, func() error {
+			return s.call(func(storage certmagic.Storage) error {
+				if err := storage.Delete(ctx, keys[i]); !errors.Is(err, fs.ErrNotExist) {
+					return err
+				}
+				return nil
+			})
+		})
 	})
 }
 
@@ -70,22 +118,23 @@ func storageError(err error) error {
 // limitedStorage stops waiting for a call when its time is up or its context
 // ends. Backends may do neither: file storage on a hung mount does not.
 //
-// It covers every method that the gateway uses but Lock, which runs in the
-// background and holds nobody up.
+// It covers every method that the gateway uses. Lock has no time limit, as it
+// runs in the background and holds nobody up.
 type limitedStorage struct {
 	certmagic.Storage
 	running chan struct{} // a call that hangs holds a thread, so their number is bounded
+	locking chan struct{} // and so is that of the locks being waited for
 }
 
 func withTimeLimits(storage certmagic.Storage) certmagic.Storage {
-	return limitedStorage{storage, make(chan struct{}, 1024)}
+	return limitedStorage{storage, make(chan struct{}, 1024), make(chan struct{}, 1024)}
 }
 
 func limited[T any](ctx context.Context, s limitedStorage, limit time.Duration, call func(context.Context) (T, error)) (none T, err error) {
 	if ctx.Err() != nil {
 		return none, context.Cause(ctx)
 	}
-	ctx, cancel := context.WithTimeout(ctx, limit)
+	ctx, cancel := context.WithTimeoutCause(ctx, limit, errHung)
 	defer cancel()
 	select {
 	case s.running <- struct{}{}:
@@ -94,7 +143,11 @@ func limited[T any](ctx context.Context, s limitedStorage, limit time.Duration, 
 	}
 	return task.Run(ctx, func() (T, error) {
 		defer func() { <-s.running }()
-		return call(ctx)
+		value, err := call(ctx)
+		if err != nil && ctx.Err() != nil {
+			err = context.Cause(ctx)
+		}
+		return value, err
 	})
 }
 
@@ -117,6 +170,20 @@ func (s limitedStorage) Store(ctx context.Context, key string, value []byte) err
 
 func (s limitedStorage) Delete(ctx context.Context, key string) error {
 	return s.change(ctx, func(ctx context.Context) error { return s.Storage.Delete(ctx, key) })
+}
+
+func (s limitedStorage) Stat(ctx context.Context, key string) (certmagic.KeyInfo, error) {
+	return limited(ctx, s, storageTimeout, func(ctx context.Context) (certmagic.KeyInfo, error) { return s.Storage.Stat(ctx, key) })
+}
+
+func (s limitedStorage) Lock(ctx context.Context, name string) error {
+	select {
+	case s.locking <- struct{}{}:
+		defer func() { <-s.locking }()
+		return s.Storage.Lock(ctx, name)
+	default:
+		return errors.New("too many earlier calls of Lock have not returned")
+	}
 }
 
 func (s limitedStorage) Unlock(ctx context.Context, name string) error {

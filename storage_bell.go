@@ -3,7 +3,6 @@ package mcpoauth
 import (
 	"context"
 	"crypto/rand"
-	"errors"
 	"sync/atomic"
 	"time"
 
@@ -11,25 +10,28 @@ import (
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/task"
 )
 
-// The bell tells every node that cached tokens may have become wrong, at a cost
-// that grows with neither requests nor people.
+// The bell tells every node that what it has cached may have become wrong, at a
+// cost that grows with neither requests nor people.
 //
 // It is one key that nodes poll, and 256 more, one for each shard of people,
 // which they read only after the first has changed. To ring is to write new
 // random values to the shard and then to the bell. A record.Stamp holds a
 // shard's value, and is fresh for as long as the shard still has it.
 
-// stampLifetime covers a node that died between a write and its ring.
-const stampLifetime = 10 * time.Minute
-
 type bell struct {
-	latest  atomic.Pointer[reading]
+	latest  atomic.Pointer[bellReading]
 	polling atomic.Bool
 	reads   task.Shared[string]
-	shards  [256]atomic.Pointer[shardReading]
+	rings   task.Batch[any]
+
+	shards     [record.Shards]atomic.Pointer[shardReading]
+	shardReads task.Queues[struct{}] // maxShardReads at a time
 }
 
-type reading struct {
+// maxShardReads leaves room for the next poll, when a ring has every shard read again.
+const maxShardReads = 32
+
+type bellReading struct {
 	value string
 	begun time.Time
 }
@@ -39,70 +41,122 @@ type shardReading struct {
 	after string // the bell's value before this was read
 }
 
-// Stamp does not read the bell. An old reading can only make the stamp stale sooner.
+// Stamp makes do with any reading of the bell. An old one can only make the stamp stale sooner.
 func (s *store) Stamp(ctx context.Context, holder record.HolderID) (record.Stamp, error) {
-	var bellValue string
-	if latest := s.shared.bell.latest.Load(); latest != nil {
-		bellValue = latest.value
+	taken := time.Now()
+	if s.shared.bell.latest.Load() == nil {
+		if err := s.poll(ctx); err != nil {
+			return record.Stamp{}, err
+		}
 	}
-	value, err := s.shardAfter(ctx, holder.Shard(), bellValue)
-	jitter := stampLifetime * time.Duration(holder[1]) / 1024 // so that a crowd's stamps do not expire together
-	return record.Stamp{Value: value, Expires: time.Now().Add(stampLifetime - jitter)}, err
+	value, err := s.shardAfter(ctx, holder.Shard(), s.shared.bell.latest.Load().value)
+	if err != nil {
+		return record.Stamp{}, err
+	}
+	return record.Stamp{Value: value, Taken: taken}, nil
 }
 
-// Fresh waits for a reading of the bell only if the latest is too old. Before it
-// comes to that, it starts the next reading in the background.
-func (s *store) Fresh(ctx context.Context, holder record.HolderID, stamp record.Stamp, now time.Time) (bool, error) {
-	latest := s.shared.bell.latest.Load()
-	for latest == nil || now.Sub(latest.begun) >= record.Freshness {
-		if err := s.poll(ctx); err != nil {
-			return false, err
-		}
-		latest = s.shared.bell.latest.Load()
+// RoughStamp takes the bell's own value where the shard's is not at hand.
+func (s *store) RoughStamp(ctx context.Context, holder record.HolderID) (record.Stamp, error) {
+	now := time.Now()
+	latest, err := s.hear(ctx, now)
+	if err != nil {
+		return record.Stamp{}, err
 	}
-	if now.Sub(latest.begun) >= record.PollInterval && s.shared.bell.polling.CompareAndSwap(false, true) {
+	if value, known := s.shared.bell.shardAfter(holder.Shard(), latest.value); known {
+		return record.Stamp{Value: value, Taken: now}, nil
+	}
+	return record.Stamp{Value: latest.value, Taken: now}, nil
+}
+
+func (s *store) Fresh(ctx context.Context, holder record.HolderID, stamp record.Stamp, now time.Time) (bool, error) {
+	age := now.Sub(stamp.Taken)
+	jitter := record.StampLifetime * time.Duration(holder[1]) / 1024 // so that a crowd's stamps do not expire together
+	if age >= record.StampLifetime-jitter {
+		return false, nil
+	}
+	if latest := s.shared.bell.latest.Load(); age < record.Freshness && !latest.serves(now) {
+		if age > 0 {
+			s.pollSoon()
+		}
+		return true, nil // what was read so lately is as good as a reading of the bell
+	}
+	latest, err := s.hear(ctx, now)
+	if err != nil || latest.value == stamp.Value {
+		return err == nil, err
+	}
+	value, err := s.shardAfter(ctx, holder.Shard(), latest.value)
+	return err == nil && value == stamp.Value, err
+}
+
+// serves reports whether a request that arrived at now may rely on the reading, which may be nil.
+func (r *bellReading) serves(now time.Time) bool {
+	return r != nil && now.Sub(r.begun) < record.Freshness
+}
+
+// hear waits for a reading of the bell only if the latest is too old. Before it
+// comes to that, it starts the next reading in the background.
+func (s *store) hear(ctx context.Context, now time.Time) (*bellReading, error) {
+	latest := s.shared.bell.latest.Load()
+	for ; !latest.serves(now); latest = s.shared.bell.latest.Load() {
+		if err := s.poll(ctx); err != nil {
+			return nil, err
+		}
+	}
+	if now.Sub(latest.begun) >= record.PollInterval {
+		s.pollSoon()
+	}
+	return latest, nil
+}
+
+func (s *store) pollSoon() {
+	if s.shared.bell.polling.CompareAndSwap(false, true) {
 		go func() {
 			_ = s.poll(context.Background()) // a failure shows once the reading is too old
 			time.Sleep(record.PollInterval / 4)
 			s.shared.bell.polling.Store(false)
 		}()
 	}
-	value, err := s.shardAfter(ctx, holder.Shard(), latest.value)
-	return err == nil && value == stamp.Value && now.Before(stamp.Expires), err
 }
 
 // poll reads the bell, or joins a reading that is under way.
 func (s *store) poll(ctx context.Context) error {
 	_, err := s.shared.bell.reads.Run(ctx, bellKey, func() (string, error) {
-		_, err := s.readBell(context.Background())
-		return "", err
+		begun := time.Now()
+		value, err := s.loadOrRing(context.Background(), bellKey)
+		if err == nil {
+			s.shared.bell.latest.Store(&bellReading{value, begun})
+		}
+		return value, err
 	})
 	return err
 }
 
-// readBell keeps its reading unless a later one is there. It reports whether the bell existed.
-func (s *store) readBell(ctx context.Context) (existed bool, err error) {
-	begun := time.Now()
-	value, existed, err := s.loadOrRing(ctx, bellKey)
-	for err == nil {
-		old := s.shared.bell.latest.Load()
-		if old != nil && old.begun.After(begun) || s.shared.bell.latest.CompareAndSwap(old, &reading{value, begun}) {
-			break
-		}
+func (b *bell) shardAfter(shard byte, bellValue string) (value string, known bool) {
+	if reading := b.shards[shard].Load(); reading != nil && reading.after == bellValue {
+		return reading.value, true
 	}
-	return existed, err
+	return "", false
 }
 
 // shardAfter returns a shard's value, read after the bell had the given one.
 func (s *store) shardAfter(ctx context.Context, shard byte, bellValue string) (string, error) {
-	if known := s.shared.bell.shards[shard].Load(); known != nil && known.after == bellValue {
-		return known.value, nil
+	b := &s.shared.bell
+	if value, known := b.shardAfter(shard, bellValue); known {
+		return value, nil
 	}
 	key := shardBellKey(shard)
-	return s.shared.bell.reads.Run(ctx, key+bellValue, func() (string, error) {
-		value, _, err := s.loadOrRing(context.Background(), key)
+	return b.reads.Run(ctx, key+bellValue, func() (string, error) {
+		ctx, cancel := context.WithTimeoutCause(context.Background(), storageTimeout, errBehind)
+		defer cancel()
+		leave, err := b.shardReads.Enter(ctx, struct{}{})
+		if err != nil {
+			return "", err
+		}
+		defer leave()
+		value, err := s.loadOrRing(context.Background(), key)
 		if err == nil {
-			s.shared.bell.shards[shard].Store(&shardReading{value, bellValue})
+			b.shards[shard].Store(&shardReading{value, bellValue})
 		}
 		return value, err
 	})
@@ -110,40 +164,38 @@ func (s *store) shardAfter(ctx context.Context, shard byte, bellValue string) (s
 
 // loadOrRing creates a bell on first use. A new value is never wrong, even if
 // the absence was false.
-func (s *store) loadOrRing(ctx context.Context, key string) (value string, existed bool, err error) {
+func (s *store) loadOrRing(ctx context.Context, key string) (string, error) {
 	stored, err := s.load(ctx, key)
 	if err != nil || len(stored) > 0 {
-		return string(stored), true, err
+		return string(stored), err
 	}
-	value = rand.Text()
-	return value, false, s.put(ctx, key, []byte(value))
+	return s.strike(key, retryPauses)
 }
 
-// errBellWasAbsent means that the absences just seen have to be read again.
-var errBellWasAbsent = errors.New("a key that should exist was reported absent")
-
-// confirmAbsences shows that the backend can tell absent from failed just now,
-// by reading a key that is known to exist.
-func (s *store) confirmAbsences(ctx context.Context) error {
-	existed, err := s.readBell(ctx)
-	if err == nil && !existed {
-		return storageError(errBellWasAbsent)
-	}
-	return err
+// strike gives a bell a new value. Each attempt has its own, as a failed write
+// that lands late must not bring back a value that stamps hold.
+func (s *store) strike(key string, pauses []time.Duration) (value string, err error) {
+	ctx := context.Background()
+	err = retryAfter(ctx, pauses, func() error {
+		value = rand.Text()
+		return s.putOnce(ctx, key, []byte(value))
+	})
+	return value, err
 }
 
-// ring makes every node check what it has cached for the holder's shard. That
-// is in force everywhere once record.Freshness has passed.
-func (s *store) ring(ctx context.Context, holder record.HolderID) error {
-	if err := s.put(ctx, shardBellKey(holder.Shard()), []byte(rand.Text())); err != nil {
-		return err
-	}
-	return s.put(ctx, bellKey, []byte(rand.Text()))
-}
+// ringPauses outlast a backend that takes one write a second to a key.
+var ringPauses = []time.Duration{0, 300 * time.Millisecond, 800 * time.Millisecond, 1100 * time.Millisecond, 1300 * time.Millisecond}
 
-func (s *store) Invalidate(ctx context.Context, holder record.HolderID) error {
-	if err := s.ring(context.WithoutCancel(ctx), holder); err != nil {
-		return err
+// Ring makes one write to a key for all of this node's rings that wait for it.
+func (s *store) Ring(holder record.HolderID) error {
+	for _, key := range []string{shardBellKey(holder.Shard()), bellKey} {
+		_, err := s.shared.bell.rings.Run(context.Background(), key, func(begin func()) (any, error) {
+			begin()
+			return s.strike(key, ringPauses)
+		})
+		if err != nil {
+			return err
+		}
 	}
-	return record.Settle(ctx, time.Now())
+	return nil
 }

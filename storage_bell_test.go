@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/caddyserver/certmagic"
+	"go.uber.org/zap"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/granttype"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/oauth"
@@ -40,12 +41,12 @@ func TestSteadyTrafficReadsOnlyTheBell(t *testing.T) {
 func TestRingRechecksOnlyItsShard(t *testing.T) {
 	onCacheBench(t, 600, func(b *cacheBench) {
 		rung := b.people[0].ID.Holder
-		assert.NoError(b, newStore(b.storage).Invalidate(b.Context(), rung))
+		assert.NoError(b, record.Invalidate(b.Context(), newStore(b.storage), rung))
 		calls, neighbours := b.storage.during(b.everyoneCalls), 0
 		for _, c := range b.people {
 			want := 0
 			if c.ID.Holder[0] == rung[0] {
-				want, neighbours = 1, neighbours+1
+				want, neighbours = 2, neighbours+1
 			}
 			assert.Equal(b, "reads of the record of "+c.Caller.Actor, calls[position{id: c.ID}.recordKey()], want)
 			assert.Equal(b, "reads of the shard of "+c.Caller.Actor, calls[shardBellKey(c.ID.Holder[0])], 1)
@@ -69,10 +70,9 @@ func TestCacheIsNoFallbackForStorage(t *testing.T) {
 func TestCacheNoticesAnEndThatNeverRang(t *testing.T) {
 	onCacheBench(t, 1, func(b *cacheBench) {
 		c := b.people[0]
-		assert.NoError(b, b.store.put(b.Context(), position{id: c.ID}.genEndKey(), tombstone))
-		time.Sleep(stampLifetime)
+		assert.NoError(b, b.store.put(b.Context(), position{id: c.ID}.genEndKey(), tombstone()))
+		time.Sleep(record.StampLifetime)
 		assert.Equal(b, "the token", authorization(b, c), "")
-		assert.Equal(b, "cache entries", b.sessions.Memory.Cached(), 0)
 	})
 }
 
@@ -122,7 +122,13 @@ func (s *countingStorage) Lock(_ context.Context, name string) error {
 	})
 }
 
-func (*countingStorage) Unlock(context.Context, string) error { return nil }
+func (s *countingStorage) Unlock(_ context.Context, name string) error {
+	return s.call(name, func() error { return nil })
+}
+
+func (s *countingStorage) Stat(_ context.Context, key string) (certmagic.KeyInfo, error) {
+	return certmagic.KeyInfo{}, s.call(key, func() error { return fs.ErrNotExist })
+}
 
 func (s *countingStorage) set(fault *bool, on bool) {
 	s.mu.Lock()
@@ -145,7 +151,7 @@ func newCountingStorage() *countingStorage {
 
 // newStore is a node of its own on the storage.
 func newStore(storage certmagic.Storage) *store {
-	return (&stores{key: nodeKey{gateway: simBase}}).attach(storage, simKeys)
+	return newStores(nodeKey{gateway: simBase}).attach(storage, simKeys, zap.NewNop())
 }
 
 // connectDirectly stores a session with the token, without a lease.
@@ -176,7 +182,7 @@ func onCacheBench(t *testing.T, people int, test func(*cacheBench)) {
 			assert.NoError(t, connectDirectly(b.store, c, c.Caller.Actor))
 			b.people = append(b.people, c)
 		}
-		b.everyoneCalls()
+		assert.Must(b.store.Stamp(t.Context(), record.Nobody)) // a node's first stamp is a rough one
 		b.everyoneCalls()
 		test(b)
 		time.Sleep(time.Minute) // for the last poll

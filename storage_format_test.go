@@ -18,6 +18,7 @@ import (
 	"github.com/caddyserver/certmagic"
 	"github.com/go-json-experiment/json/jsontext"
 	jsonv1 "github.com/go-json-experiment/json/v1"
+	"go.uber.org/zap"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/authserver"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/binding"
@@ -50,7 +51,7 @@ func v1Gateway(t *testing.T, dir string) *Handler {
 	h := new(Handler)
 	assert.NoError(t, json.Unmarshal([]byte(v1Config), h))
 	assert.NoError(t, h.provisionCatalog(ctx))
-	h.store = (&stores{key: nodeKey{gateway: h.catalog.PublicURL}}).attach(&certmagic.FileStorage{Path: dir}, assert.Must(seal.Parse(v1Keys)))
+	h.store = newStores(nodeKey{gateway: h.catalog.PublicURL}).attach(&certmagic.FileStorage{Path: dir}, assert.Must(seal.Parse(v1Keys)), zap.NewNop())
 	h.sessions = &session.Manager{Store: h.store, Memory: session.NewMemory(), Catalog: h.catalog}
 	return h
 }
@@ -161,7 +162,7 @@ func TestStoredFormatV1(t *testing.T) {
 			assert.Equal(t, want.token+": header", authorization(t, c), "Bearer access-"+want.token)
 			delete(unexplained, shardBellKey(c.ID.Holder[0]))
 		}
-		assert.Equal(t, "the bell", s.shared.bell.latest.Load().value, string(take(bellKey)))
+		assert.Equal(t, "the bell", assert.Must(s.hear(ctx, time.Now())).value, string(take(bellKey)))
 
 		c := v1Connection(h, "", "bob", "notes@new")
 		ses := open(c.ID).Session

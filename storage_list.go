@@ -25,7 +25,7 @@ const listAttempts = 6
 func (s *store) children(ctx context.Context, dir string) ([]string, error) {
 	bells := path.Base(path.Dir(shardBellKey(0)))
 	if dir == storageRoot {
-		if _, _, err := s.loadOrRing(ctx, shardBellKey(record.Nobody.Shard())); err != nil {
+		if _, err := s.loadOrRing(ctx, shardBellKey(record.Nobody.Shard())); err != nil {
 			return nil, err
 		}
 	}

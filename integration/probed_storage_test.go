@@ -39,7 +39,9 @@ const (
 	storageDown   = "down"
 	storageAbsent = "absent" // failed reads look like missing keys
 	storageHung   = "hung"   // calls never return, whatever their context says
-	storageUnsure = "unsure" // a record is written, but the write reports a failure
+	storageUnsure = "unsure" // a record or count is written, but the write reports a failure
+
+	storageUnsureOnce = "unsure-once"
 )
 
 func (*probedStorage) CaddyModule() caddy.ModuleInfo {
@@ -61,15 +63,18 @@ func (s *probedStorage) call(op, key string, do func() error) error {
 	}
 	probe.Lock()
 	probe.calls = append(probe.calls, op+" "+filepath.ToSlash(key))
-	fault := probe.fault
+	fault, content := probe.fault, op == "store" && (strings.HasSuffix(key, ".record") || strings.HasSuffix(key, ".count"))
+	if fault == storageUnsureOnce && content {
+		probe.fault = storageWorks
+	}
 	probe.Unlock()
 	switch {
 	case fault == storageWorks:
 		return do()
 	case fault == storageHung:
 		select {}
-	case fault == storageUnsure:
-		if err := do(); op != "store" || !strings.HasSuffix(key, ".record") {
+	case fault == storageUnsure, fault == storageUnsureOnce:
+		if err := do(); !content {
 			return err
 		}
 	case fault == storageAbsent && op == "load":

@@ -106,7 +106,7 @@ func TestNoSecretIsLoggedShownOrStoredInTheClear(t *testing.T) {
 	assert.Lacks(t, shown.String(), secrets...)
 	assert.Lacks(t, stored, append(secrets, "alice", w.provider.Issuer)...)
 	for key := range w.stored() {
-		if !regexp.MustCompile(`^mcp_oauth/v1/(bell|bells/..|[0-9a-f/]+/g[0-9a-z.]+)$`).MatchString(key) {
+		if !regexp.MustCompile(`^mcp_oauth/v1/(bell|bells/..|witnesses/[a-z]{4}|[0-9a-f/]+\.count|[0-9a-f/]+/g[0-9a-z.]+)$`).MatchString(key) {
 			t.Errorf("the key %s is not made of hashes", key)
 		}
 	}

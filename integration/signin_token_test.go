@@ -36,7 +36,7 @@ func TestGatewayTokenGuards(t *testing.T) {
 	}
 	isOAuthError(t, c.redeem(code, "client_id", "unknown"), http.StatusUnauthorized, "invalid_client")
 	reply := c.redeem(code) // no refusal has spent it
-	assert.Contains(t, reply.Body, `"expires_in":900`)
+	assert.Contains(t, reply.Body, `"expires_in":3600`)
 	c.keep(reply).actsAs("alice")
 
 	isOAuthError(t, c.redeem(c.refresh), http.StatusBadRequest, "invalid_grant")
@@ -194,21 +194,20 @@ func TestGatewayTokensAcrossNodes(t *testing.T) {
 		signedOut(c)
 	})
 
-	for name, later := range map[string]func(*stockClient, string){
-		"grace":    func(_ *stockClient, name string) { ageApprovals(w.gateway, name, authserver.RetryGrace) },
-		"rotation": func(c *stockClient, _ string) { c.keep(c.renew()) },
-	} {
-		t.Run("parallel refreshes agree, and a reuse after the next "+name+" ends the grant", func(t *testing.T) {
+	for name, age := range map[string]time.Duration{"prompt": 0, "late": 48 * time.Hour} {
+		t.Run("parallel refreshes and a "+name+" retry agree, and a reuse after the next ends the grant", func(t *testing.T) {
 			t.Parallel()
 			c, bystander := signedInClient(t, w.gateway, w.person(name), "demo"), signedInClient(t, w.gateway, w.person(name), "demo")
 			spent, successors := c.refresh, map[string]bool{}
-			for _, page := range append(onEveryNode(c, nodes, func(c *stockClient) *testbed.Page { return c.renew() }), c.renew()) {
+			parallel := onEveryNode(c, nodes, func(c *stockClient) *testbed.Page { return c.renew() })
+			ageApprovals(w.gateway, name, age)
+			for _, page := range append(parallel, c.renew()) {
 				c.keep(page).at(peer).actsAs(name)
 				successors[c.refresh] = true
 			}
 			assert.Equal(t, "successors", len(successors), 1)
 			assert.Equal(t, "the successor is the spent token", successors[spent], false)
-			later(c, name)
+			c.keep(c.renew())
 			isOAuthError(t, c.renew("refresh_token", spent), http.StatusBadRequest, "invalid_grant", "already used")
 			signedOut(c)
 			bystander.keep(bystander.renew()).actsAs(name)
@@ -340,16 +339,50 @@ func TestADestinationCannotPassForAnother(t *testing.T) {
 	assert.Lacks(t, w.log(), "mcp_oauth.audit")
 }
 
-func TestARefreshWhoseSaveFailedCanBeRetriedLater(t *testing.T) {
+func TestATicketWhoseSaveFailedCanBeSentAgain(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t, signInByHeader(""), "")
-	client := signedInClient(t, w.gateway, w.person("alice"), "demo")
+	client := newStockClient(t, w.gateway, "demo")
+	code := client.code(w.person("alice"))
+
+	// This is what a save leaves that has landed, when its node could not find that out.
+	w.editPerson("alice", func(p *person.Person) { p.Approvals[0].Serial, p.Approvals[0].Unsent = 1, true })
+	client.keep(client.redeem(code)).actsAs("alice")
+
 	w.breakStorage(storageUnsure)
 	isOAuthError(t, client.renew(), http.StatusServiceUnavailable, "temporarily_unavailable")
 	w.breakStorage(storageWorks)
 	ageApprovals(w.gateway, "alice", time.Hour)
-	spent := *client
 	client.keep(client.renew()).actsAs("alice")
-	ageApprovals(w.gateway, "alice", time.Hour)
-	isOAuthError(t, spent.renew(), http.StatusBadRequest, "invalid_grant", "already used")
+
+	w.editPerson("alice", func(p *person.Person) {
+		p.Approvals[0].Serial, p.Approvals[0].Rotated, p.Approvals[0].Unsent = 1, time.Now(), true
+	})
+	isOAuthError(t, client.redeem(code), http.StatusBadRequest, "invalid_grant", "already used") // its refresh token has been spent
+	client.isSignedOut()
+}
+
+func TestASaveThatLandsButFailsIsNoticed(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, signInByHeader(""), "")
+	client := newStockClient(t, w.gateway, "demo")
+	code := client.code(w.person("alice"))
+	w.breakStorage(storageUnsureOnce)
+	client.keep(client.redeem(code)).actsAs("alice")
+	isOAuthError(t, client.redeem(code), http.StatusBadRequest, "invalid_grant", "already used")
+}
+
+func TestTheDaysFirstRefreshCountsAsUse(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, signInByHeader(""), "")
+	client := signedInClient(t, w.gateway, w.person("alice"), "demo")
+	ageApprovals(w.gateway, "alice", 89*24*time.Hour)
+	client.keep(client.renew())
+	assert.Eventually(t, "the record has the refresh", func() bool {
+		a := assert.Must(person.Part.In(w.personOf("alice").Record)).Approvals[0]
+		return a.Serial == 2 && time.Since(a.Rotated) < time.Hour
+	})
+	assert.Equal(t, "counts stored", len(w.glob(storageRoot+"/*/*/*/*.count")), 1)
+	answers(t, client.post("revoke", "token", client.refresh), http.StatusOK)
+	assert.Equal(t, "counts left", len(w.glob(storageRoot+"/*/*/*/*.count")), 0)
 }

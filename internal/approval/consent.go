@@ -12,6 +12,7 @@ import (
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/session"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/task"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/upstream"
 )
 
@@ -100,5 +101,18 @@ func (s *Service) endApprovals(ctx context.Context, holder record.HolderID, by s
 		t, _ := s.Catalog.Find(a.Target)
 		s.Log.Audit("revocation", t.Subject(p.Identity), zap.String("client", a.Client.Name), zap.String("by", by))
 	}
-	return s.Store.Invalidate(ctx, holder) // even if nothing ended: an earlier try may have failed here
+	return task.Together(
+		func() error { return record.Invalidate(ctx, s.Store, holder) }, // even if nothing ended: an earlier try may have failed here
+		func() error { DropSerials(ctx, s.Store, s.personID(holder), ended); return nil },
+	)
+}
+
+// DropSerials deletes what approvals that have ended kept beside a person's record.
+// What it cannot delete is left for prune.
+func DropSerials(ctx context.Context, store record.Store, id record.ID, ended []person.Approval) {
+	for _, a := range ended {
+		if store.DropCount(ctx, id, a.ID) != nil {
+			return
+		}
+	}
 }

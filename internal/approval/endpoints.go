@@ -11,6 +11,7 @@ import (
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/authserver"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/pages"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/telemetry"
 )
 
@@ -84,18 +85,15 @@ func (s *Service) redeem(r *http.Request) (any, error) {
 		return nil, err
 	}
 	c, err := s.approvedConnection(p, form.Get("resource"))
-	if err == nil && field == "refresh_token" {
-		err = s.checkStillUseful(ctx, p.approval, c)
-	}
 	if err != nil {
 		return nil, err
 	}
-	next, err := s.spend(ctx, p, func(book *authserver.TicketBook) error {
-		if field == "code" {
-			return book.Redeem(p.Ticket, form.Get("code_verifier"), form.Get("redirect_uri"))
-		}
-		return book.Refresh(p.Ticket)
-	})
+	var next string
+	if field == "code" {
+		next, err = s.redeemCode(ctx, p, form.Get("code_verifier"), form.Get("redirect_uri"))
+	} else {
+		next, err = s.refresh(ctx, p, c)
+	}
 	if errors.Is(err, authserver.ErrReuse) {
 		err = cmp.Or(s.endApproval(context.WithoutCancel(ctx), p, "reuse of a spent code or token"), err)
 	}
@@ -119,7 +117,7 @@ func (s *Service) revoke(r *http.Request) (any, error) {
 		return nil, authserver.Errorf(authserver.InvalidRequest, "token is missing")
 	}
 	if token := s.open(text); token != nil { // go on with its approval's refresh token, which names the client
-		p, err := s.readPerson(ctx, token.holder)
+		p, _, err := s.readPerson(ctx, token.holder, record.Recheck)
 		if err != nil {
 			return nil, err
 		}

@@ -36,8 +36,8 @@ type Memory struct{ tokens record.Cache[string, *Token] }
 // NewMemory returns an empty memory.
 func NewMemory() *Memory { return &Memory{record.NewCache[string, *Token](record.MaxCached)} }
 
-func (s *Service) readPerson(ctx context.Context, holder record.HolderID) (person.Person, error) {
-	return person.Part.Read(ctx, s.Store, s.personID(holder))
+func (s *Service) readPerson(ctx context.Context, holder record.HolderID, why record.Purpose) (person.Person, record.Stamp, error) {
+	return person.Part.ReadStamped(ctx, s.Store, s.personID(holder), why)
 }
 
 func (s *Service) personID(holder record.HolderID) record.ID {

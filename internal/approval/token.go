@@ -62,7 +62,9 @@ func (s *Service) open(text string) *Token {
 		return nil
 	}
 	token.holder = token.HolderID()
-	token.latest.Store(&record.Stamp{Value: token.Stamp, Expires: time.UnixMilli(token.Expires)})
+	// Another node's clock dated the token, so its stamp must not pass for one just taken.
+	age := max(s.TokenLifetime-time.Until(time.UnixMilli(token.Expires)), time.Minute)
+	token.latest.Store(&record.Stamp{Value: token.Stamp, Taken: time.Now().Add(-age)})
 	return token
 }
 
@@ -92,17 +94,18 @@ func (s *Service) Verify(ctx context.Context, text string, t upstream.Target) (*
 }
 
 // Revoked reports whether the token's approval has ended. It reads storage only
-// after a disconnect or revocation in the person's shard.
-func (s *Service) Revoked(ctx context.Context, token *Token, now time.Time) (revoked bool, err error) {
-	_, err = record.Recheck(ctx, s.Store, token.holder, *token.latest.Load(), now, func(stamp record.Stamp) error {
-		p, err := s.readPerson(ctx, token.holder)
-		if err != nil {
-			return err
-		}
-		if revoked = p.Approval(token.Approval) == nil; !revoked {
-			token.latest.Store(&stamp)
-		}
-		return nil
-	})
-	return revoked, err
+// when the stamp has gone stale.
+func (s *Service) Revoked(ctx context.Context, token *Token, now time.Time) (bool, error) {
+	if fresh, err := s.Store.Fresh(ctx, token.holder, *token.latest.Load(), now); fresh || err != nil {
+		return false, err
+	}
+	p, stamp, err := s.readPerson(ctx, token.holder, record.Recheck)
+	if err != nil {
+		return false, err
+	}
+	revoked := p.Approval(token.Approval) == nil
+	if !revoked {
+		token.latest.Store(&stamp)
+	}
+	return revoked, nil
 }

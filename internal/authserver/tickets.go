@@ -14,10 +14,6 @@ import (
 const (
 	codeLifetime = 5 * time.Minute
 	idleLifetime = 90 * 24 * time.Hour
-
-	// RetryGrace is how long the last refresh token but one still works, so
-	// that a client may retry, or refresh from two processes at once.
-	RetryGrace = 30 * time.Second
 )
 
 // GrantTypes are those that the token endpoint takes.
@@ -32,9 +28,9 @@ type TicketBook struct {
 	Client   ClientInfo `json:"client"`
 	Approved time.Time  `json:"approved"`
 
-	Serial  uint64    `json:"serial"`
-	Rotated time.Time `json:"rotated"`          // when Serial was issued
-	Unsent  bool      `json:"unsent,omitempty"` // it may never have reached the client
+	Serial  uint64    `json:"serial"`           // of the newest ticket that the book knows of
+	Rotated time.Time `json:"rotated"`          // when that was issued
+	Unsent  bool      `json:"unsent,omitempty"` // the answer to the code may never have reached the client
 
 	Challenge      string `json:"challenge"`
 	RedirectDigest string `json:"redirect_digest"`
@@ -85,7 +81,7 @@ func ParseTicket(text string) (Ticket, error) {
 // Issued reports whether the ticket is, or once was, this book's.
 func (b *TicketBook) Issued(t Ticket) bool {
 	_, ok := seal.Verify(b.Secret, ticketPrefix, t.text)
-	return ok && t.serial <= b.Serial && !b.Expired()
+	return ok && !b.Expired()
 }
 
 // Expired reports a code that was never redeemed, or a book long out of use.
@@ -103,22 +99,23 @@ func (b *TicketBook) Redeem(t Ticket, verifier, redirectURI string) error {
 		return Errorf(InvalidGrant, "code_verifier does not match the code_challenge")
 	case redirectURI != "" && seal.Digest(redirectURI) != b.RedirectDigest: // OAuth 2.1 lets it be left out
 		return Errorf(InvalidGrant, "redirect_uri is not the one used to authorize")
-	case b.Serial != 0:
+	case b.Serial > 1, b.Serial == 1 && (!b.Unsent || time.Since(b.Rotated) > codeLifetime):
 		return ErrReuse
 	}
 	b.Serial, b.Rotated = 1, time.Now()
 	return nil
 }
 
-// Refresh spends a refresh token. A prompt retry leaves the book as it is.
+// Refresh spends a refresh token. The previous one gives the same successor until
+// that is spent, so that a client may retry, or refresh from two processes. A
+// ticket from ahead of the book shows that storage has lost a later serial.
 func (b *TicketBook) Refresh(t Ticket) error {
 	switch {
 	case !b.Issued(t) || t.serial == 0:
 		return ErrUnknownTicket
-	case t.serial == b.Serial, t.serial == b.Serial-1 && b.Unsent:
-		b.Serial, b.Rotated = t.serial+1, time.Now()
-	case t.serial != b.Serial-1 || time.Since(b.Rotated) > RetryGrace:
+	case t.serial+1 < b.Serial:
 		return ErrReuse
 	}
+	b.Serial, b.Rotated = t.serial+1, time.Now()
 	return nil
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/seal"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/session"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/task"
 )
 
 // part holds the signing key. It is stored, and not derived from the encryption
@@ -24,7 +25,10 @@ func KeyID(gateway string) record.ID {
 }
 
 // Memory is a process's copy of a gateway's signing key. Its zero value is ready.
-type Memory struct{ key atomic.Pointer[Key] }
+type Memory struct {
+	key    atomic.Pointer[Key]
+	making task.Shared[string]
+}
 
 // Key is the signing key.
 type Key struct {
@@ -35,24 +39,32 @@ type Key struct {
 
 // Key returns the cluster's signing key, and makes it on first use.
 func (m *Memory) Key(ctx context.Context, store record.Store, gateway string) (*Key, error) {
-	key := m.key.Load()
-	var stamp record.Stamp
-	if key != nil {
-		stamp = key.stamp
+	if key := m.Latest(); key != nil {
+		if fresh, err := store.Fresh(ctx, record.Nobody, key.stamp, time.Now()); err != nil {
+			return nil, err
+		} else if fresh {
+			return key, nil
+		}
 	}
-	_, err := record.Recheck(ctx, store, record.Nobody, stamp, time.Now(), func(stamp record.Stamp) error {
-		secret, err := part.Change(ctx, store, KeyID(gateway), makeSecret)
-		if err != nil {
-			return err
-		}
-		key = &Key{secret: secret, stamp: stamp}
-		if key.ring, err = seal.Parse([]string{secret}); err == nil {
-			m.key.Store(key)
-		}
-		return err
-	})
-	return key, err
+	secret, stamp, err := part.ReadStamped(ctx, store, KeyID(gateway), record.FirstUse)
+	key := &Key{secret: secret, stamp: stamp}
+	if err == nil && key.secret == "" {
+		key.secret, err = m.making.Run(ctx, stamp.Value, func() (string, error) {
+			return part.Change(context.Background(), store, KeyID(gateway), makeSecret)
+		})
+	}
+	if err == nil {
+		key.ring, err = seal.Parse([]string{key.secret})
+	}
+	if err != nil {
+		return nil, err
+	}
+	m.key.Store(key)
+	return key, nil
 }
+
+// Latest returns the key as it was last read, or nil. It needs no storage.
+func (m *Memory) Latest() *Key { return m.key.Load() }
 
 func makeSecret(secret *string) error {
 	if *secret != "" {

@@ -22,28 +22,28 @@ func Settle(ctx context.Context, changed time.Time) error {
 	return ctx.Err()
 }
 
-// Stamp goes with something cached, and says as of when it was true.
-type Stamp struct {
-	Value   string    // changes when any holder in the shard is ended or invalidated
-	Expires time.Time // after which the stamp is stale even so
+// Invalidate returns once no node takes an earlier stamp of the holder for fresh.
+func Invalidate(ctx context.Context, s Store, holder HolderID) error {
+	if err := s.Ring(holder); err != nil {
+		return err
+	}
+	return Settle(ctx, time.Now())
 }
 
-// Recheck keeps something cached up to date. Unless its stamp is still fresh,
-// Recheck calls read, which reads it again and keeps it with the new stamp. The
-// zero stamp stands for nothing cached.
-//
-// The new stamp is taken before the read, so that a change during the read makes it stale.
-func Recheck(ctx context.Context, s Store, holder HolderID, stamp Stamp, now time.Time, read func(Stamp) error) (wasFresh bool, err error) {
-	if stamp.Value != "" {
-		if fresh, err := s.Fresh(ctx, holder, stamp, now); fresh || err != nil {
-			return fresh, err
-		}
-	}
-	if stamp, err = s.Stamp(ctx, holder); err != nil {
-		return false, err
-	}
-	return false, read(stamp)
+// Stamp goes with something cached, and says as of when it was true. It is taken
+// before the read, so that a change during the read makes it stale. The zero
+// stamp is never fresh.
+type Stamp struct {
+	Value string // changes when any holder in the shard is ended or invalidated
+	Taken time.Time
 }
+
+// StampLifetime is the age at which a stamp is stale even if its value stands.
+// It covers a node that died between a change and its ring.
+const StampLifetime = 10 * time.Minute
+
+// Expired reports that the stamp will not be fresh again.
+func (s Stamp) Expired() bool { return time.Since(s.Taken) > StampLifetime }
 
 // MaxCached is the size of a node's caches. Past it, the oldest entries are read again.
 const MaxCached = 250_000

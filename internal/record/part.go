@@ -76,6 +76,15 @@ func (p Part[T]) Read(ctx context.Context, s Store, id ID) (value T, err error) 
 	return p.In(r)
 }
 
+// ReadStamped is Store.ReadStamped for the part.
+func (p Part[T]) ReadStamped(ctx context.Context, s Store, id ID, why Purpose) (value T, stamp Stamp, err error) {
+	r, stamp, err := s.ReadStamped(ctx, id, why)
+	if err == nil {
+		value, err = p.In(r)
+	}
+	return value, stamp, err
+}
+
 // Change is the function Change for the part. It returns the value as the edit
 // last left it, even if that refused.
 func (p Part[T]) Change(ctx context.Context, s Store, id ID, edit func(*T) error) (value T, err error) {

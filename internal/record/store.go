@@ -50,6 +50,18 @@ type Store interface {
 	// seal.ErrUnreadable it still returns Stored, Generation and Term.
 	Read(ctx context.Context, id ID) (Record, error)
 
+	// ReadStamped is Read for a caller who will cache the result.
+	ReadStamped(ctx context.Context, id ID, why Purpose) (Record, Stamp, error)
+
+	// Peek is a cheaper Read, for a hint. It may return a record that has been
+	// ended or taken over, if deleting that has failed.
+	Peek(ctx context.Context, id ID) (Record, error)
+
+	// Survey is a cheaper Read for the many records that a page shows. A backend
+	// that fails one read and calls the key absent may hide a record from it.
+	// The first ID's holder is taken to be who asks.
+	Survey(ctx context.Context, ids []ID) ([]Surveyed, error)
+
 	// Own waits until the caller is the record's one owner in the cluster, and
 	// returns the edited record, not yet saved. It gives up as soon as the edit
 	// returns an error, or after MaxWait. The lease does not depend on ctx.
@@ -60,23 +72,49 @@ type Store interface {
 	// their cached copies until Freshness has passed.
 	End(ctx context.Context, id ID) (last Record, err error)
 
-	// Generation returns how often a record has been ended, without opening it.
-	// The search starts at a generation that the record is known to have reached.
-	Generation(ctx context.Context, id ID, reached uint64) (uint64, error)
+	// Generation returns a record's generation, without opening it. The search
+	// starts at one that the record is known to have reached.
+	Generation(ctx context.Context, id ID, reached uint64) (Generation, error)
 
 	// Stamp returns the stamp for a read of the holder's records that is about to begin.
 	Stamp(ctx context.Context, holder HolderID) (Stamp, error)
+
+	// RoughStamp is Stamp at no cost under steady traffic. Any holder's ring may make it stale.
+	RoughStamp(ctx context.Context, holder HolderID) (Stamp, error)
 
 	// Fresh reports whether a request that arrived at now may use what was read
 	// under the stamp. Under steady traffic it touches only memory.
 	Fresh(ctx context.Context, holder HolderID, stamp Stamp, now time.Time) (bool, error)
 
-	// Invalidate returns once no node takes an earlier stamp of the holder for fresh.
-	Invalidate(ctx context.Context, holder HolderID) error
+	// Ring makes the holder's earlier stamps stale, on every node once Freshness has passed.
+	Ring(holder HolderID) error
+
+	// Count, SetCount and DropCount keep a named number beside a record. It has no
+	// owner and is not sealed. It may read too low, after a late write or a hidden
+	// failure, and is zero if it was never set.
+	Count(ctx context.Context, id ID, name string) (uint64, error)
+	SetCount(ctx context.Context, id ID, name string, n uint64) error
+	DropCount(ctx context.Context, id ID, name string) error
 
 	// Keys returns the encryption keys in use.
 	Keys() *seal.Ring
 }
+
+// Surveyed is one result of Store.Survey.
+type Surveyed struct {
+	Record
+	Unreadable error
+}
+
+// Purpose says why a record is read. When storage is busy, each purpose waits apart from the others.
+type Purpose string
+
+// After the first of these, an absent record would sign somebody out, so the store makes surer of it.
+const (
+	FirstUse Purpose = "first use" // the node knows nothing of the record
+	Recheck  Purpose = "recheck"   // the node has relied on it
+	Claimed  Purpose = "claimed"   // a caller who is not yet trusted says that it exists
+)
 
 // Lease is the ownership of a record. It ends with Release, Commit or any error.
 type Lease interface {

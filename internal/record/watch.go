@@ -5,6 +5,15 @@ import (
 	"time"
 )
 
+// MaxSkew is how far the clocks of a cluster may differ.
+const MaxSkew = 3 * time.Second
+
+// Generation is how often a record has been ended, and when it last was.
+type Generation struct {
+	Number uint64
+	Begun  time.Time // by the clock of the node that ended the one before; zero if not known
+}
+
 // Watch notices when a record is ended, on whichever node. One goroutine at a time may use it.
 type Watch struct {
 	id         ID
@@ -21,38 +30,40 @@ func WatchFrom(id ID, generation uint64, stamp Stamp) Watch {
 // WatchNow watches a record from now on. It puts off reading the record until
 // the first call of Ended, which most short requests never make.
 func WatchNow(ctx context.Context, s Store, id ID) (*Watch, error) {
-	stamp, err := s.Stamp(ctx, id.Holder)
+	stamp, err := s.RoughStamp(ctx, id.Holder)
 	return &Watch{id: id, stamp: stamp, unread: true}, err
 }
 
 // Ended reports whether the record has been ended since the watch began.
-func (w *Watch) Ended(ctx context.Context, s Store, now time.Time) (ended bool, err error) {
-	if w.unread {
-		if err := w.readGeneration(ctx, s, now); err != nil {
-			return false, err
-		}
+func (w *Watch) Ended(ctx context.Context, s Store, now time.Time) (bool, error) {
+	fresh, err := s.Fresh(ctx, w.id.Holder, w.stamp, now)
+	if err != nil || fresh && !w.unread {
+		return false, err
 	}
-	_, err = Recheck(ctx, s, w.id.Holder, w.stamp, now, func(stamp Stamp) error {
-		generation, err := s.Generation(ctx, w.id, w.generation)
-		if ended = err == nil && generation != w.generation; err == nil && !ended {
-			w.stamp = stamp
-		}
-		return err
-	})
-	return ended, err
+	stamp, err := s.Stamp(ctx, w.id.Holder)
+	if err != nil {
+		return false, err
+	}
+	current, err := s.Generation(ctx, w.id, w.generation)
+	if err != nil {
+		return false, err
+	}
+	if w.unread && w.beganIn(current, fresh) {
+		w.generation = current.Number
+	}
+	if w.unread = false; current.Number != w.generation {
+		return true, nil
+	}
+	w.stamp = stamp
+	return false, nil
 }
 
-// readGeneration learns the generation in which the watch began. While the stamp
-// is fresh, that is the current one. Otherwise it cannot be known, and zero is
-// the safe guess: if the record was ever ended, that counts as ended now.
-func (w *Watch) readGeneration(ctx context.Context, s Store, now time.Time) error {
-	fresh, err := s.Fresh(ctx, w.id.Holder, w.stamp, now)
-	var generation uint64
-	if fresh {
-		generation, err = s.Generation(ctx, w.id, 0)
+// beganIn reports whether the watch began in the current generation. The clocks
+// tell, unless the generation began at about the same time or has no date. Then
+// it takes a stamp that is still fresh, since every end makes that stale.
+func (w *Watch) beganIn(current Generation, fresh bool) bool {
+	if current.Begun.After(w.stamp.Taken) {
+		return false
 	}
-	if err == nil {
-		w.generation, w.unread = generation, false
-	}
-	return err
+	return fresh || !current.Begun.IsZero() && w.stamp.Taken.Sub(current.Begun) > MaxSkew
 }

@@ -1,6 +1,7 @@
 package relay
 
 import (
+	"context"
 	"io"
 	"maps"
 	"slices"
@@ -12,12 +13,19 @@ import (
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/telemetry"
 )
 
+// maxDoubt is how long a stream goes on while storage cannot say whether it may.
+// A short outage thus cuts no stream, and a disconnect during a long one still counts.
+const maxDoubt = time.Minute
+
 // Stream is a reply that goes on for long, and may have to be cut off.
 type Stream struct {
 	Body  io.Closer // closing it ends the stream
 	Terms Terms
 
-	cut atomic.Bool
+	cut       atomic.Bool
+	asking    atomic.Bool // a goroutine is waiting for storage on its behalf
+	added     time.Time
+	confirmed atomic.Int64 // when its terms last held, as a time.Duration since added
 }
 
 // Terms say when a stream has to end.
@@ -25,8 +33,9 @@ type Terms interface {
 	// Abandoned reports that the node cannot go on serving it. It needs no storage.
 	Abandoned() bool
 
-	// Revoked reports whether the caller has lost their right to it.
-	Revoked(now time.Time) (bool, error)
+	// Revoked reports whether the caller has lost their right to it. If ctx has
+	// ended, it answers from memory or fails.
+	Revoked(ctx context.Context, now time.Time) (bool, error)
 }
 
 // WasCut reports whether Streams has closed the stream's body.
@@ -42,6 +51,7 @@ type Streams struct {
 // Add watches a stream until Remove.
 func (all *Streams) Add(s *Stream) {
 	telemetry.OpenStreams.Inc()
+	s.added = time.Now()
 	all.mu.Lock()
 	defer all.mu.Unlock()
 	if !all.watching {
@@ -59,8 +69,11 @@ func (all *Streams) Remove(s *Stream) {
 	delete(all.open, s)
 }
 
-// watch runs for as long as there are streams.
+// watch runs for as long as there are streams. It never waits for storage
+// itself, so that no stream's check holds up another's.
 func (all *Streams) watch() {
+	noWait, cancel := context.WithCancel(context.Background())
+	cancel()
 	for {
 		time.Sleep(record.PollInterval)
 		all.mu.Lock()
@@ -70,18 +83,35 @@ func (all *Streams) watch() {
 		if len(open) == 0 {
 			return
 		}
-		// A storage failure cuts no stream. After the first, this round asks
-		// storage no more, since each further stream would wait for it in vain.
-		var failure error
 		now := time.Now()
 		for _, s := range open {
-			over := s.Terms.Abandoned()
-			if !over && failure == nil {
-				over, failure = s.Terms.Revoked(now)
-			}
-			if over && !s.cut.Swap(true) {
-				s.Body.Close()
+			switch {
+			case s.Terms.Abandoned(), now.Sub(s.added)-time.Duration(s.confirmed.Load()) > maxDoubt:
+				s.close()
+			case !s.asking.Load() && !s.check(noWait, now):
+				s.asking.Store(true)
+				go func() {
+					defer s.asking.Store(false)
+					s.check(context.Background(), now)
+				}()
 			}
 		}
+	}
+}
+
+// check closes the stream if it is revoked, and reports whether it could tell.
+func (s *Stream) check(ctx context.Context, now time.Time) bool {
+	revoked, err := s.Terms.Revoked(ctx, now)
+	if revoked {
+		s.close()
+	} else if err == nil {
+		s.confirmed.Store(int64(now.Sub(s.added)))
+	}
+	return err == nil
+}
+
+func (s *Stream) close() {
+	if !s.cut.Swap(true) {
+		s.Body.Close()
 	}
 }

@@ -16,7 +16,7 @@ import (
 // Replace returns the credential to try after the server has rejected one: a
 // token that another node has stored meanwhile, or else a refreshed one.
 func (c Connection) Replace(ctx context.Context, rejected *Credential, challenge oauth.Challenge) (*Credential, error) {
-	next, err := c.renew(ctx, rejected, true)
+	next, err := c.renew(ctx, rejected, true, time.Now())
 	if err != nil && problem.Explain(err).Remedy == problem.NewLogin {
 		c.noteRejection(ctx, rejected, challenge)
 	}
@@ -46,24 +46,6 @@ func (c Connection) noteRejection(ctx context.Context, cred *Credential, challen
 		ses.Rejected, ses.Challenge = time.Now(), &challenge
 		return nil
 	})
-}
-
-// AskToConnect returns the error for a call of the MCP method that was
-// challenged because it had no token.
-func (c Connection) AskToConnect(ctx context.Context, method string, challenge oauth.Challenge) error {
-	// A server that challenges the handshake will challenge the login's probe too.
-	// One that challenges only some calls may not, so its challenge is kept.
-	if method != "" && method != "initialize" && method != "server/discover" {
-		_, _ = c.change(ctx, func(ses *Session) error { // the caller gets the link either way
-			unknownAccount := c.Account != "" && ses.Server == "" // a mistyped name must leave nothing behind
-			if ses.Challenge != nil || unknownAccount {
-				return record.ErrNoChange
-			}
-			ses.Challenge = &challenge
-			return nil
-		})
-	}
-	return c.notConnected("")
 }
 
 // StepUp returns the error for a call that needs more scope, and notes the scope for the next login.

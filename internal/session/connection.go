@@ -27,6 +27,21 @@ func (c Connection) Read(ctx context.Context) (Session, error) {
 	return Part.Read(ctx, c.manager.Store, c.ID)
 }
 
+// Reread is Read for a session that is known to have been stored.
+func (c Connection) Reread(ctx context.Context) (Session, error) {
+	ses, _, err := Part.ReadStamped(ctx, c.manager.Store, c.ID, record.Recheck)
+	return ses, err
+}
+
+// Peek is Read for a hint, as record.Store describes it.
+func (c Connection) Peek(ctx context.Context) (ses Session, err error) {
+	r, err := c.manager.Store.Peek(ctx, c.ID)
+	if err != nil {
+		return ses, err
+	}
+	return Part.In(r)
+}
+
 // CanMend reports whether the session wants a login that this caller may make.
 func (c Connection) CanMend(ses *Session) bool {
 	return ses.WantsLogin(c.Server) && c.Server.MayManage(c.Caller) == nil
@@ -40,11 +55,15 @@ func (c Connection) own(ctx context.Context, edit func(*Session) error) (record.
 	return Part.Own(ctx, c.manager.Store, c.ID, c.labelled(edit))
 }
 
-// labelled adds to an edit that the session says whose it is, for the operator's listings.
+// label has the session say whose it is, for the operator's listings.
+func (c Connection) label(ses *Session) {
+	ses.Identity, ses.Server, ses.Account, ses.URL = c.Server.Holder(c.Caller), c.Server.Name, c.Account, c.Server.URL
+}
+
 func (c Connection) labelled(edit func(*Session) error) func(*Session) error {
 	return func(ses *Session) error {
 		err := edit(ses)
-		ses.Identity, ses.Server, ses.Account, ses.URL = c.Server.Holder(c.Caller), c.Server.Name, c.Account, c.Server.URL
+		c.label(ses)
 		return err
 	}
 }

@@ -20,13 +20,21 @@ type Credential struct {
 	received  int64 // Unix nanoseconds
 	expiry    time.Time
 	refreshAt atomic.Int64 // Unix nanoseconds; zero for never
+	renewable bool
+
+	absence absence     // only for someone who has never connected
+	refused atomic.Bool // it has led to the connect link
 
 	// It is used from the cache while the stamp is fresh, the key is in the
 	// config, and the config has the same client credentials.
 	stamp             record.Stamp
-	sealedBy          seal.KeyID
+	sealedBy          seal.KeyID // zero if nothing is stored
 	credentialsDigest string
 }
+
+// refusalLifetime is how long a caller is sent to connect without another look
+// at storage. The login's ring ends that sooner, unless it is lost.
+const refusalLifetime = 15 * time.Second
 
 // HasToken is false for someone who has never connected.
 func (cred *Credential) HasToken() bool { return cred.header != nil }
@@ -42,7 +50,7 @@ func (cred *Credential) Authorize(r *http.Request) {
 }
 
 // Expired reports that the cache has no more use for the credential.
-func (cred *Credential) Expired() bool { return time.Now().After(cred.stamp.Expires) }
+func (cred *Credential) Expired() bool { return cred.stamp.Expired() }
 
 // Watch notices when the session that gave cred is disconnected.
 func (c Connection) Watch(cred *Credential) record.Watch {
@@ -54,19 +62,22 @@ func (c Connection) Watch(cred *Credential) record.Watch {
 // may not need them to.
 func (c Connection) Credential(ctx context.Context) (*Credential, error) {
 	now := time.Now()
-	cred, err := c.current(ctx, c.manager.Memory.credentials.Get(c.ID), now)
+	cred, err := c.current(ctx, c.manager.Memory.recall(c.ID), now)
 	switch {
 	case err != nil:
 		return nil, err
 	case !cred.HasToken() && cred.loginID == "" && c.Server.GrantType.NeedsLogin():
 		return cred, nil
-	case !cred.HasToken() || expired(cred.expiry, now):
-		return c.renew(ctx, cred, false)
+	case cred.HasToken() && !expired(cred.expiry, now):
+		if cred.dueForRefresh(now) {
+			c.refreshEarly(cred)
+		}
+		return cred, nil
+	case !cred.renewable:
+		cred.refused.Store(true)
+		return nil, c.notConnected(cred.loginID)
 	}
-	if cred.dueForRefresh(now) {
-		c.refreshEarly(cred)
-	}
-	return cred, nil
+	return c.renew(ctx, cred, false, now)
 }
 
 // dueForRefresh is true for at most one request a second, once the token is about to expire.
@@ -75,36 +86,34 @@ func (cred *Credential) dueForRefresh(now time.Time) bool {
 	return at != 0 && now.UnixNano() >= at && cred.refreshAt.CompareAndSwap(at, now.Add(time.Second).UnixNano())
 }
 
-// current returns cred if it may still be used, and otherwise reads the session. cred may be nil.
+// current returns cred if a request that arrived at now may still use it, and
+// otherwise reads the session. cred may be nil.
 func (c Connection) current(ctx context.Context, cred *Credential, now time.Time) (*Credential, error) {
-	store := c.manager.Store
-	var stamp record.Stamp
-	if cred != nil && cred.credentialsDigest == c.Server.OAuth.CredentialsDigest && store.Keys().Has(cred.sealedBy) {
-		stamp = cred.stamp
+	why := record.Recheck
+	if cred == nil {
+		why = record.FirstUse
+	} else if c.stillFits(cred, now) {
+		fresh, err := c.manager.Store.Fresh(ctx, c.ID.Holder, cred.stamp, now)
+		if fresh {
+			telemetry.CacheHits.Inc()
+		}
+		if fresh || err != nil {
+			return cred, err
+		}
 	}
-	hit, err := record.Recheck(ctx, store, c.ID.Holder, stamp, now, func(stamp record.Stamp) (err error) {
-		telemetry.CacheMisses.Inc()
-		cred, err = c.loadUnder(ctx, stamp)
-		return err
-	})
-	if hit {
-		telemetry.CacheHits.Inc()
-	}
-	return cred, err
+	telemetry.CacheMisses.Inc()
+	return c.load(ctx, why)
 }
 
-// load reads the session after this node has changed it.
-func (c Connection) load(ctx context.Context) (*Credential, error) {
-	stamp, err := c.manager.Store.Stamp(ctx, c.ID.Holder)
-	if err != nil {
-		return nil, err
-	}
-	return c.loadUnder(ctx, stamp)
+func (c Connection) stillFits(cred *Credential, now time.Time) bool {
+	return cred.credentialsDigest == c.Server.OAuth.CredentialsDigest &&
+		(c.manager.Store.Keys().Has(cred.sealedBy) || cred.sealedBy == seal.KeyID{}) &&
+		(!cred.refused.Load() || now.Sub(cred.stamp.Taken) < refusalLifetime)
 }
 
-// loadUnder reads the session, and caches it if it has a token.
-func (c Connection) loadUnder(ctx context.Context, stamp record.Stamp) (*Credential, error) {
-	r, err := c.manager.Store.Read(ctx, c.ID)
+// load reads the session.
+func (c Connection) load(ctx context.Context, why record.Purpose) (*Credential, error) {
+	r, stamp, err := c.manager.Store.ReadStamped(ctx, c.ID, why)
 	if err != nil {
 		return nil, err
 	}
@@ -112,24 +121,34 @@ func (c Connection) loadUnder(ctx context.Context, stamp record.Stamp) (*Credent
 	if err != nil {
 		return nil, err
 	}
-	cred := &Credential{
-		tokenID: ses.TokenID, loginID: ses.LoginID, generation: r.Generation,
-		stamp: stamp, sealedBy: r.SealedBy, credentialsDigest: c.Server.OAuth.CredentialsDigest,
-	}
+	return c.remember(&ses, r.Generation, r.SealedBy, stamp), nil
+}
+
+// rememberSaved spares a read of what this node has just saved. The stamp is from before that.
+func (c Connection) rememberSaved(ses *Session, generation uint64, stamp record.Stamp) *Credential {
+	return c.remember(ses, generation, c.manager.Store.Keys().First(), stamp)
+}
+
+// remember makes a session's credential, and caches it.
+func (c Connection) remember(ses *Session, generation uint64, sealedBy seal.KeyID, stamp record.Stamp) *Credential {
 	g, usable := ses.Grant.Usable(c.Server)
-	if !usable {
-		c.manager.Memory.credentials.Remove(c.ID)
-		return cred, nil
-	}
 	token := g.Token()
-	cred.header, cred.received, cred.expiry = []string{token.Type() + " " + token.AccessToken}, g.Received.UnixNano(), token.Expiry
-	if !token.Expiry.IsZero() && c.Server.GrantType.CanRenew(token) {
+	cred := &Credential{
+		tokenID: ses.TokenID, loginID: ses.LoginID, generation: generation, renewable: c.Server.GrantType.CanRenew(token),
+		stamp: stamp, sealedBy: sealedBy, credentialsDigest: c.Server.OAuth.CredentialsDigest,
+	}
+	if usable {
+		cred.header, cred.received, cred.expiry = []string{token.Type() + " " + token.AccessToken}, g.Received.UnixNano(), token.Expiry
+	} else {
+		cred.absence = c.absenceIn(ses, generation)
+	}
+	if usable && !token.Expiry.IsZero() && cred.renewable {
 		early := token.Expiry.Add(-min(5*time.Minute, g.Lifetime()/4))
 		if ses.Failing.Until.After(early) {
 			early = ses.Failing.Until
 		}
 		cred.refreshAt.Store(early.UnixNano())
 	}
-	c.manager.Memory.credentials.Put(c.ID, cred)
-	return cred, nil
+	c.manager.Memory.keep(c.ID, cred)
+	return cred
 }

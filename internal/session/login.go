@@ -72,6 +72,11 @@ func (c Connection) BeginLogin(ctx context.Context, options LoginOptions) (autho
 	if err != nil && !errors.Is(err, record.ErrNoChange) {
 		return "", err
 	}
+	if ses.Awaited { // now and not at the callback, which then has less to wait for
+		if err := c.manager.Store.Ring(c.ID.Holder); err != nil {
+			return "", err
+		}
+	}
 	l := ses.Pending
 	g, _ := l.Grant.Usable(c.Server)
 	return g.AuthorizeURL(c.Server.CallbackURL, l.State, l.Verifier, c.Server.OAuth.AuthorizeParams), nil
@@ -151,7 +156,7 @@ func (c Connection) AwaitLogin(ctx context.Context) {
 	defer cancel()
 	for {
 		if ses, err := c.Read(ctx); err != nil || !ses.WantsLogin(c.Server) {
-			c.manager.Memory.credentials.Remove(c.ID) // its stamp may stay fresh for a moment more
+			c.manager.Memory.forget(c.ID) // its stamp may stay fresh for a moment more
 			return
 		}
 		if !task.Sleep(ctx, record.PollInterval) {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"net/http"
+	"time"
 
 	"go.uber.org/zap"
 
@@ -34,26 +35,33 @@ func take(verify Verify, errorCode string, taken **Login) func(*Session) error {
 // Once it has the login, it goes on whether or not its caller waits.
 func (c Connection) CompleteLogin(ctx context.Context, code string, verify Verify) (*Login, error) {
 	return detach(ctx, c.manager.Tasks, func() (l *Login, err error) {
-		owned, ses, err := c.own(ctx, take(verify, "", &l))
-		if err == nil {
-			err = owned.Save(ses) // first, so that no code is ever redeemed twice
-		}
+		arrived := time.Now()
+		owned, ses, stamp, err := c.ownStamped(ctx, take(verify, "", &l))
 		if err != nil {
 			return nil, err
 		}
-		return l, c.redeem(context.Background(), owned, ses, l, code)
+		rang := ses.Awaited // when the login began
+		ses.Awaited = false
+		if err = owned.Save(ses); err != nil { // first, so that no code is ever redeemed twice
+			return nil, err
+		}
+		if err = c.redeem(context.Background(), owned, stamp, ses, l, code); err == nil && rang {
+			err = record.Settle(context.Background(), arrived)
+		}
+		return l, err
 	})
 }
 
-func (c Connection) redeem(ctx context.Context, owned record.Owned[Session], before Session, l *Login, code string) error {
+func (c Connection) redeem(ctx context.Context, owned record.Owned[Session], stamp record.Stamp, before Session, l *Login, code string) error {
 	asked, _ := l.Grant.Usable(c.Server)
 	g, err := c.Server.HTTP.Redeem(ctx, asked, code, l.Verifier, c.Server.CallbackURL)
 	if err != nil {
 		_ = owned.Release(before) // it is saved already
 		return c.redeemFailed(ctx, l, err)
 	}
-	id := rand.Text()
-	err = c.commitTokens(owned, g, func(ses *Session) error {
+	id, mustRing := rand.Text(), before.hadLogin(owned.Generation())
+	_, err = c.commitTokens(owned, stamp, g, func(ses *Session) error {
+		mustRing, ses.Awaited = mustRing || ses.Awaited, false // it may have been marked again while a save had failed
 		switch ses.LoginID {
 		case id: // a save that seemed to fail has landed, and may have been refreshed since
 		case before.LoginID:
@@ -68,13 +76,9 @@ func (c Connection) redeem(ctx context.Context, owned record.Owned[Session], bef
 		return err
 	}
 	c.reportLogin(g)
-
-	// Nodes may have cached an earlier login's token. That holds after a disconnect
-	// too, which may have failed before it told them.
-	if before.LoginID != "" || owned.Generation() > 0 {
-		return c.manager.Store.Invalidate(ctx, c.ID.Holder)
+	if mustRing {
+		return record.Invalidate(ctx, c.manager.Store, c.ID.Holder)
 	}
-	_, _ = c.load(ctx) // spares the first request a read
 	return nil
 }
 

@@ -24,18 +24,47 @@ type Manager struct {
 
 // Memory is what a process keeps of a gateway's sessions. It outlives config reloads.
 type Memory struct {
-	credentials record.Cache[record.ID, *Credential]
-	refreshes   task.Shared[*Credential]
-	paces       sync.Map // by server name
+	tokens, absences record.Cache[record.ID, *Credential] // apart, so that absences push out no token
+	refreshes        task.Shared[*Credential]
+	edits            task.Shared[any] // that many callers would make alike
+	paces            sync.Map         // by server name
 }
 
 // NewMemory returns an empty memory.
 func NewMemory() *Memory {
-	return &Memory{credentials: record.NewCache[record.ID, *Credential](record.MaxCached)}
+	newCache := record.NewCache[record.ID, *Credential]
+	return &Memory{tokens: newCache(record.MaxCached), absences: newCache(record.MaxCached)}
 }
 
 // Cached returns how many tokens are in memory.
-func (m *Memory) Cached() int { return m.credentials.Len() }
+func (m *Memory) Cached() int { return m.tokens.Len() }
+
+// recall returns nil if nothing is cached.
+func (m *Memory) recall(id record.ID) *Credential {
+	if cred := m.tokens.Get(id); cred != nil {
+		return cred
+	}
+	return m.absences.Get(id)
+}
+
+// keep caches a credential without a token only if the next login will ring.
+func (m *Memory) keep(id record.ID, cred *Credential) {
+	switch {
+	case cred.HasToken():
+		m.tokens.Put(id, cred)
+		m.absences.Remove(id)
+	case cred.absence.cacheable:
+		m.absences.Put(id, cred)
+		m.tokens.Remove(id)
+	default:
+		m.forget(id)
+	}
+}
+
+func (m *Memory) forget(id record.ID) {
+	m.tokens.Remove(id)
+	m.absences.Remove(id)
+}
 
 // detach runs work that may get a token, and so must not be cut off by its
 // caller or by the process's exit. The caller waits at most record.MaxWait.

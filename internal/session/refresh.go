@@ -13,19 +13,21 @@ import (
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/oauth"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/task"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/telemetry"
 )
 
-// renew returns a credential to replace one that has expired or been rejected.
-func (c Connection) renew(ctx context.Context, old *Credential, rejected bool) (*Credential, error) {
-	ctx, cancel := record.WithMaxWait(ctx)
+// renew returns a credential to replace one that has expired or been rejected,
+// for a caller who has been waiting since the given time.
+func (c Connection) renew(ctx context.Context, old *Credential, rejected bool, since time.Time) (*Credential, error) {
+	ctx, cancel := context.WithDeadlineCause(ctx, since.Add(record.MaxWait), record.ErrBusy)
 	defer cancel()
 	cred, err := c.joinRefresh(ctx, old, rejected)
 	if err != nil {
 		return nil, err
 	}
 	// The refresh may have begun before a disconnect that has since returned.
-	if cred, err = c.current(ctx, cred, time.Now()); err == nil && !cred.HasToken() {
+	if cred, err = c.current(ctx, cred, since); err == nil && !cred.HasToken() {
 		err = c.notConnected(cred.loginID)
 	}
 	return cred, err
@@ -46,12 +48,12 @@ func (c Connection) joinRefresh(ctx context.Context, old *Credential, rejected b
 		c.manager.Tasks.Begin()
 		defer c.manager.Tasks.End()
 		ctx := context.Background()
-		err := c.refresh(ctx, old.tokenID, rejected)
-		if errors.Is(err, record.ErrStorage) {
-			return nil, err
+		cred, err := c.refresh(ctx, old.tokenID, rejected)
+		if err == nil || errors.Is(err, record.ErrStorage) {
+			return cred, err
 		}
-		cred, loadErr := c.load(ctx)
-		if err == nil || errors.Is(err, record.ErrNoChange) || errors.Is(err, record.ErrEnded) {
+		cred, loadErr := c.load(ctx, record.Recheck)
+		if errors.Is(err, record.ErrNoChange) || errors.Is(err, record.ErrEnded) {
 			err = loadErr
 		}
 		return cred, err
@@ -59,17 +61,17 @@ func (c Connection) joinRefresh(ctx context.Context, old *Credential, rejected b
 }
 
 // refresh replaces the token staleID, unless some node already has.
-func (c Connection) refresh(ctx context.Context, staleID string, rejected bool) error {
+func (c Connection) refresh(ctx context.Context, staleID string, rejected bool) (*Credential, error) {
 	needed := func(ses *Session) error { return c.checkRefresh(ses, staleID, rejected) }
 	anew, err := c.grantAnew(ctx, needed)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	leave := c.pace().enter()
 	defer leave()
-	owned, before, err := c.own(ctx, needed)
+	owned, before, stamp, err := c.ownStamped(ctx, needed)
 	if err != nil {
-		return err
+		return nil, err
 	}
 
 	if anew != nil {
@@ -81,11 +83,11 @@ func (c Connection) refresh(ctx context.Context, staleID string, rejected bool) 
 	spent, _ := before.Grant.Usable(c.Server)
 	fresh, failure := c.Server.GrantType.Renew(ctx, c.Server.HTTP, spent)
 	if failure != nil {
-		return c.refreshFailed(ctx, owned, before, failure)
+		return nil, c.refreshFailed(ctx, owned, before, failure)
 	}
 	telemetry.Refreshes.WithLabelValues(c.Server.Name, "ok").Inc()
 	tokenID := rand.Text()
-	return c.commitTokens(owned, fresh, func(ses *Session) error {
+	return c.commitTokens(owned, stamp, fresh, func(ses *Session) error {
 		if ses.TokenID != before.TokenID && ses.TokenID != tokenID { // newer tokens were saved meanwhile
 			return record.ErrNoChange
 		}
@@ -119,9 +121,11 @@ func (c Connection) grantAnew(ctx context.Context, needed func(*Session) error) 
 	if c.Server.GrantType.NeedsLogin() {
 		return nil, nil
 	}
-	ses, err := c.Read(ctx)
-	if err == nil {
-		err = needed(&ses)
+	ses, err := c.Peek(ctx)
+	if err == nil && needed(&ses) != nil { // a hint is not enough to refuse
+		if ses, err = c.Read(ctx); err == nil {
+			err = needed(&ses)
+		}
 	}
 	if err != nil {
 		return nil, err
@@ -131,14 +135,32 @@ func (c Connection) grantAnew(ctx context.Context, needed func(*Session) error) 
 	return g, err
 }
 
+// ownStamped is own, with a stamp for what the owner will save. If storage gives
+// none, that is zero, and the result is read again.
+func (c Connection) ownStamped(ctx context.Context, edit func(*Session) error) (owned record.Owned[Session], ses Session, stamp record.Stamp, err error) {
+	err = task.Together(
+		func() (err error) { owned, ses, err = c.own(ctx, edit); return err },
+		func() error { stamp, _ = c.manager.Store.Stamp(ctx, c.ID.Holder); return nil },
+	)
+	return owned, ses, stamp, err
+}
+
 // commitTokens saves what the provider has just issued. If a disconnect came
 // first, that could not know of these tokens, so they are revoked here.
-func (c Connection) commitTokens(owned record.Owned[Session], issued oauth.Grant, merge func(*Session) error) error {
-	err := owned.Commit(c.labelled(merge))
+func (c Connection) commitTokens(owned record.Owned[Session], stamp record.Stamp, issued oauth.Grant, merge func(*Session) error) (*Credential, error) {
+	var saved Session
+	err := owned.Commit(c.labelled(func(ses *Session) error {
+		err := merge(ses)
+		saved = *ses
+		return err
+	}))
 	if errors.Is(err, record.ErrEnded) {
 		c.manager.revokeAt(c.Server.HTTP, issued)
 	}
-	return err
+	if err != nil {
+		return nil, err
+	}
+	return c.rememberSaved(&saved, owned.Generation(), stamp), nil
 }
 
 // refreshFailed clears no more than the failure has shown to be dead.

@@ -63,12 +63,21 @@ func (c Connection) registeredClient(ctx context.Context, p oauth.Provider, scop
 	suspect := func(reg *Registration) bool {
 		return alive(reg) && reg.Client.ID == doubted && time.Since(reg.Doubted) > doubtInterval
 	}
-	owned, reg, err := RegistrationPart.Own(ctx, c.manager.Store, RegistrationID(p.Issuer, c.Server.CallbackURL), func(reg *Registration) error {
+	needed := func(reg *Registration) error {
 		if reg.Failing.Active() || suffices(reg) && !suspect(reg) {
 			return record.ErrNoChange
 		}
 		return nil
-	})
+	}
+	var owned record.Owned[Registration]
+	id := RegistrationID(p.Issuer, c.Server.CallbackURL)
+	reg, err := RegistrationPart.Read(ctx, c.manager.Store, id) // most logins need no more
+	if err == nil {
+		err = needed(&reg)
+	}
+	if err == nil {
+		owned, reg, err = RegistrationPart.Own(ctx, c.manager.Store, id, needed)
+	}
 	if err == nil {
 		if suspect(&reg) {
 			reg.Doubted = time.Now()

@@ -31,6 +31,7 @@ type Session struct {
 	TokenID string `json:"token_id,omitempty"`
 
 	// For the next login.
+	Awaited   bool             `json:"awaited,omitempty"` // nodes may have cached that there is no token
 	Challenge *oauth.Challenge `json:"challenge,omitempty"`
 	Rejected  time.Time        `json:"rejected,omitzero"` // a discovery from before this is not used
 	Wanted    []string         `json:"wanted,omitempty"`  // scopes that calls have needed
@@ -79,7 +80,7 @@ func (ses *Session) DropAbandoned(in *record.Record) (changed bool) {
 	// What a later version has stored, in the session or beside it, may be a credential of another kind.
 	empty := ses.TokenID == "" && ses.Pending == nil && ses.Unknown == nil && len(in.Parts) == 1
 	if ses.Server != "" && empty && (changed || time.Since(in.Updated) > 24*time.Hour) {
-		*ses, changed = Session{}, true
+		*ses, changed = Session{Awaited: ses.Awaited}, true
 	}
 	return changed
 }

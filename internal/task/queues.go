@@ -8,6 +8,8 @@ import (
 // Queues lets one caller at a time in for each key. Its zero value is ready,
 // and a key takes memory only while it has callers.
 type Queues[K comparable] struct {
+	Width int // if set, how many it lets in instead of one
+
 	mu     sync.Mutex
 	queues map[K]*queue
 }
@@ -22,13 +24,29 @@ func (q *Queues[K]) Enter(ctx context.Context, key K) (leave func(), err error) 
 	line := q.count(key, +1)
 	select {
 	case line.turn <- struct{}{}:
-		return func() {
-			<-line.turn
-			q.count(key, -1)
-		}, nil
+		return q.leaving(key, line), nil
 	case <-ctx.Done():
 		q.count(key, -1)
 		return nil, context.Cause(ctx)
+	}
+}
+
+// TryEnter is Enter without a wait. It returns nil if it is not the caller's turn.
+func (q *Queues[K]) TryEnter(key K) (leave func()) {
+	line := q.count(key, +1)
+	select {
+	case line.turn <- struct{}{}:
+		return q.leaving(key, line)
+	default:
+		q.count(key, -1)
+		return nil
+	}
+}
+
+func (q *Queues[K]) leaving(key K, line *queue) func() {
+	return func() {
+		<-line.turn
+		q.count(key, -1)
 	}
 }
 
@@ -47,7 +65,7 @@ func (q *Queues[K]) count(key K, delta int) *queue {
 	}
 	line := q.queues[key]
 	if line == nil {
-		line = &queue{turn: make(chan struct{}, 1)}
+		line = &queue{turn: make(chan struct{}, max(q.Width, 1))}
 		q.queues[key] = line
 	}
 	if line.callers += delta; line.callers == 0 {
