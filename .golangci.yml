@@ -74,10 +74,12 @@ linters:
           deny:
             - pkg: github.com/caddymcpoauth/caddy-mcp-oauth/internal/record
             - pkg: github.com/caddymcpoauth/caddy-mcp-oauth/internal/authserver
+            - pkg: github.com/caddymcpoauth/caddy-mcp-oauth/internal/listing
         layer-9:
           files:
             - ${config-path}/internal/**
-            - "!**/internal/{cli,admin,approval,binding,session,upstream,access,relay,person,granttype,transport,setting,telemetry,problem,record,authserver}/*"
+            - "!**/internal/{cli,admin,approval,binding,session,upstream,access,relay,person,granttype,transport,setting,telemetry,problem,record,authserver,listing}/*"
+            - "!**/internal/testbed/plugins/*"
           deny:
             - pkg: github.com/caddymcpoauth/caddy-mcp-oauth/internal/oauth
             - pkg: github.com/caddymcpoauth/caddy-mcp-oauth/internal/mcpwire
@@ -88,11 +90,13 @@ linters:
           files:
             - ${config-path}/internal/**
             - "!**/internal/{cli,admin,access,transport,setting}/*"
+            - "!**/internal/testbed/plugins/*"
           deny:
             - pkg: github.com/caddyserver/caddy
         storage:
           files:
             - ${config-path}/internal/**
+            - "!**/internal/testbed/plugins/*"
           deny:
             - pkg: github.com/caddyserver/certmagic
               desc: only the root package touches Caddy's storage; use record.Store
