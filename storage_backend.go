@@ -107,8 +107,15 @@ func (s limitedStorage) Load(ctx context.Context, key string) ([]byte, error) {
 	return limited(ctx, s, storageTimeout, func(ctx context.Context) ([]byte, error) { return s.Storage.Load(ctx, key) })
 }
 
+// listings bounds the calls of List on their own, so that those which hang leave room for requests.
+var listings = make(chan struct{}, 256)
+
+// List never cancels the backend's call: the DynamoDB plugin would end the process.
 func (s limitedStorage) List(ctx context.Context, dir string, recursive bool) ([]string, error) {
-	return limited(ctx, s, listTimeout, func(ctx context.Context) ([]string, error) { return s.Storage.List(ctx, dir, recursive) })
+	s.running = listings
+	return limited(ctx, s, listTimeout, func(ctx context.Context) ([]string, error) {
+		return s.Storage.List(context.WithoutCancel(ctx), dir, recursive)
+	})
 }
 
 func (s limitedStorage) Store(ctx context.Context, key string, value []byte) error {

@@ -4,108 +4,118 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"path"
 	"slices"
 	"strings"
-	"time"
 
+	"github.com/caddyserver/certmagic"
+
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/admin"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/listing"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/task"
 )
 
-const listAttempts = 6
+// This file reads the stored format out of listings. Only the operator's tools
+// list: a listing is slow, and may trip over a concurrent write.
 
-// children returns the sorted names directly under a key. Only the operator's
-// tools list: a listing is slow, and may trip over a concurrent write.
-//
-// Some backends report a failed listing as an empty one. So an empty listing is
-// believed only if the folder is missing from its parent's listing too. The root
-// has no parent; its listing is believed if it shows the bells, which always exist.
-func (s *store) children(ctx context.Context, dir string) ([]string, error) {
-	bells := path.Base(path.Dir(shardBellKey(0)))
-	if dir == storageRoot {
-		if _, _, err := s.loadOrRing(ctx, shardBellKey(record.Nobody.Shard())); err != nil {
-			return nil, err
-		}
+// listingBackend is the store as package listing uses it.
+type listingBackend struct{ store *store }
+
+// List counts as a running call even after its caller has left, so that a reload
+// does not close the storage under it.
+func (b listingBackend) List(ctx context.Context, dir string, recursive bool) ([]string, error) {
+	if ctx.Err() != nil {
+		return nil, context.Cause(ctx)
 	}
-	for attempt := 1; ; attempt++ {
-		names, err := s.list(ctx, dir)
-		switch {
-		case dir == storageRoot:
-			if err == nil && !slices.Contains(names, bells) {
-				err = errors.New("a key that exists is left out")
-			}
-		case len(names) == 0 && (err == nil || errors.Is(err, fs.ErrNotExist)):
-			siblings, failure := s.children(ctx, path.Dir(dir))
-			if failure != nil || !slices.Contains(siblings, path.Base(dir)) {
-				return nil, failure
-			}
-			// Only a record's own folder is ever left empty.
-			if err == nil && (attempt == 1 || !isRecordDir(dir)) {
-				err = errors.New("it exists but is listed as empty")
-			}
-		}
-		if err == nil {
-			return names, nil
-		}
-		if attempt == listAttempts || !task.Sleep(ctx, 5*time.Millisecond<<attempt) {
-			return nil, storageError(fmt.Errorf("listing %s: %w", dir, err))
-		}
+	return task.Run(ctx, func() (keys []string, err error) {
+		err = b.store.call(func(storage certmagic.Storage) error {
+			keys, err = storage.List(context.WithoutCancel(ctx), dir, recursive)
+			return err
+		})
+		return keys, err
+	})
+}
+
+func (b listingBackend) Put(ctx context.Context, key string) error {
+	return b.store.put(ctx, key, []byte("marker"))
+}
+
+func (b listingBackend) Remove(ctx context.Context, key string) error {
+	return b.store.remove(ctx, key)
+}
+
+// listingError marks an error as the storage's, unless it is marked already.
+func listingError(err error) error {
+	if errors.Is(err, record.ErrStorage) {
+		return err
 	}
+	return storageError(err)
 }
 
 func isRecordDir(dir string) bool {
-	return strings.Count(dir, "/") == strings.Count(recordDir(record.ID{}), "/")
+	_, isHash := record.ParseHash(path.Base(dir))
+	return isHash && strings.Count(dir, "/") == strings.Count(storageRoot+"/shard/holder/name", "/")
 }
 
-func (s *store) list(ctx context.Context, dir string) ([]string, error) {
-	keys, err := s.current().storage.List(ctx, dir, false)
-	var names []string
-	for _, key := range keys {
-		if rest, ok := strings.CutPrefix(key, dir+"/"); ok && rest != "" {
-			name, _, _ := strings.Cut(rest, "/") // some backends list the whole tree
-			names = append(names, name)
-		}
+// index is the admin.Index of the keys below one folder.
+type index struct {
+	store  *store
+	tree   listing.Tree
+	shards []byte
+}
+
+func (s *store) openIndex(ctx context.Context, scope string) (*index, error) {
+	bell := shardBellKey(record.Nobody.Shard())
+	if _, _, err := s.loadOrRing(ctx, bell); err != nil { // so that the anchor has a key
+		return nil, err
 	}
-	slices.Sort(names)
-	return slices.Compact(names), err
+	lister := listing.Lister{Backend: listingBackend{s}, Root: storageRoot, Anchor: path.Dir(bell), IsRecord: isRecordDir}
+	tree, err := lister.Open(ctx, scope)
+	return &index{store: s, tree: tree}, listingError(err)
 }
 
-func (s *store) Shards(ctx context.Context) (shards []byte, err error) {
-	names, err := s.children(ctx, storageRoot)
+func (s *store) Shards(ctx context.Context) (admin.Index, error) {
+	x, err := s.openIndex(ctx, storageRoot)
+	if err != nil {
+		return nil, err
+	}
+	names, err := x.children(ctx, storageRoot)
 	for shard := range record.Shards {
 		if _, found := slices.BinarySearch(names, path.Base(shardDir(byte(shard)))); found {
-			shards = append(shards, byte(shard))
+			x.shards = append(x.shards, byte(shard))
 		}
 	}
-	return shards, err
+	return x, err
 }
 
-func (s *store) Holders(ctx context.Context, shard byte) ([]record.HolderID, error) {
-	names, err := s.children(ctx, shardDir(shard))
-	return holdersIn(names), err
-}
-
-func (s *store) PeekHolders(ctx context.Context, shard byte) []record.HolderID {
-	names, err := s.list(ctx, shardDir(shard))
+func (s *store) Records(ctx context.Context, holder record.HolderID) ([]record.ID, error) {
+	x, err := s.openIndex(ctx, holderDir(holder))
 	if err != nil {
-		return nil
+		return nil, err
 	}
-	return holdersIn(names)
+	return x.Records(ctx, holder)
 }
 
-func holdersIn(names []string) (holders []record.HolderID) {
+func (x *index) children(ctx context.Context, dir string) ([]string, error) {
+	names, err := x.tree.Children(ctx, dir)
+	return names, listingError(err)
+}
+
+func (x *index) Shards() []byte { return x.shards }
+
+func (x *index) Holders(ctx context.Context, shard byte) (holders []record.HolderID, err error) {
+	names, err := x.children(ctx, shardDir(shard))
 	for _, name := range names {
 		if hash, ok := record.ParseHash(name); ok {
 			holders = append(holders, hash)
 		}
 	}
-	return holders
+	return holders, err
 }
 
-func (s *store) Records(ctx context.Context, holder record.HolderID) (ids []record.ID, err error) {
-	names, err := s.children(ctx, holderDir(holder))
+func (x *index) Records(ctx context.Context, holder record.HolderID) (ids []record.ID, err error) {
+	names, err := x.children(ctx, holderDir(holder))
 	for _, name := range names {
 		if hash, ok := record.ParseHash(name); ok {
 			ids = append(ids, record.ID{Holder: holder, Name: hash})
@@ -114,32 +124,52 @@ func (s *store) Records(ctx context.Context, holder record.HolderID) (ids []reco
 	return ids, err
 }
 
+func (x *index) KeyNames(ctx context.Context, id record.ID) ([]string, error) {
+	return x.children(ctx, recordDir(id))
+}
+
+func (x *index) DropMarkers(ctx context.Context) (removed int, err error) {
+	stale := x.tree.StaleMarkers()
+	if err := x.store.remove(ctx, stale...); err != nil {
+		return 0, err
+	}
+	return len(stale), nil
+}
+
 // Tidy deletes the claims, leases and records of positions that a record has
 // left. Tombstones stay: they are the fence.
-func (s *store) Tidy(ctx context.Context, id record.ID) (removed int, err error) {
-	names, err := s.children(ctx, recordDir(id))
-	if err != nil || len(names) == 1 && names[0] == "g0.t0.record" {
-		return removed, err
+func (s *store) Tidy(ctx context.Context, id record.ID, names []string) (removed int, err error) {
+	if len(names) == 1 && names[0] == "g0.t0.record" {
+		return 0, nil
 	}
 	now, err := s.read(ctx, position{id: id})
+	if err != nil {
+		return 0, err
+	}
 	for _, name := range names {
-		if err != nil {
-			break
-		}
 		at, key := position{id: id}, recordDir(id)+"/"+name
 		_, _ = fmt.Sscanf(name, "g%d.t%d.r%d", &at.gen, &at.term, &at.rev) // as far as it goes; the keys are compared below
+		var drop func() error
 		switch {
 		case key == at.recordKey() && at.gen < now.at.gen:
-			err = s.discard(ctx, at)
+			drop = func() error { return s.discard(ctx, at) }
 		case key == at.recordKey() && at.gen == now.at.gen && at.term < now.at.term && !now.inherited,
 			(key == at.claimKey() || key == at.leaseKey()) && at.before(now.at):
-			err = s.remove(ctx, key)
+			drop = func() error { return s.remove(ctx, key) }
 		default:
 			continue
 		}
-		if err == nil {
-			removed++
+		value, err := s.load(ctx, key) // the names may be as old as the run
+		if err == nil && value == nil {
+			continue
 		}
+		if err == nil {
+			err = drop()
+		}
+		if err != nil {
+			return removed, err
+		}
+		removed++
 	}
-	return removed, err
+	return removed, nil
 }

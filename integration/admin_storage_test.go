@@ -58,9 +58,10 @@ func TestAFailedListingIsNeverEmpty(t *testing.T) {
 				answers(t, w.adminCall(http.MethodGet, adminPath+"connections", ""), http.StatusServiceUnavailable, "listing")
 				assert.Contains(t, w.lastLine("reseal").Error, "safe to run again", "listing")
 			}
-			assert.Contains(t, w.lastLine("remove?actor=alice").Error, "listing")
+			assert.Contains(t, w.lastLine("disconnect?actor=alice&server=old").Error, "listing")
+			w.finishes("remove?actor=alice", "disconnected:1 revoked:1 unconfigured_not_searched:1")
 			assert.NoError(t, os.Remove(filepath.Join(w.storage, "fault")))
-			w.finishes("remove?actor=alice", "disconnected:1 revoked:1")
+			w.finishes("remove?actor=alice", "not_found:1")
 		})
 	}
 }

@@ -40,26 +40,39 @@ type Gateway struct {
 type Store interface {
 	record.Store
 
-	// Shards lists the shards that have any holder.
-	Shards(ctx context.Context) ([]byte, error)
+	// Shards lists all of storage, for one run.
+	Shards(ctx context.Context) (Index, error)
 
-	// Holders lists the holders in a shard.
-	Holders(ctx context.Context, shard byte) ([]record.HolderID, error)
-
-	// PeekHolders is Holders in one call to storage. Nil may mean that it failed.
-	PeekHolders(ctx context.Context, shard byte) []record.HolderID
-
-	// Records lists a holder's records, ended ones too.
+	// Records lists one holder's records, ended ones too.
 	Records(ctx context.Context, holder record.HolderID) ([]record.ID, error)
 
-	// Tidy deletes what a record has left behind that nothing will read again.
-	Tidy(ctx context.Context, id record.ID) (removed int, err error)
+	// Tidy deletes those of a record's keys, given by name, that nothing will read again.
+	Tidy(ctx context.Context, id record.ID, names []string) (removed int, err error)
 
 	// Path says where in storage a record is.
 	Path(id record.ID) string
 
 	// Retired reports that the gateway's config has been replaced.
 	Retired() bool
+}
+
+// Index has every record that was stored before it was made, and perhaps later
+// ones. Going through all of it takes linear work on every backend.
+type Index interface {
+	// Shards returns the shards that have any holder.
+	Shards() []byte
+
+	// Holders lists the holders in a shard.
+	Holders(ctx context.Context, shard byte) ([]record.HolderID, error)
+
+	// Records lists a holder's records, ended ones too.
+	Records(ctx context.Context, holder record.HolderID) ([]record.ID, error)
+
+	// KeyNames lists the keys of a record, for Store.Tidy.
+	KeyNames(ctx context.Context, id record.ID) ([]string, error)
+
+	// DropMarkers deletes what earlier listings have left behind.
+	DropMarkers(ctx context.Context) (removed int, err error)
 }
 
 // Routes returns a route for each operation. loaded returns the gateways of the running config.

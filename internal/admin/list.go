@@ -2,12 +2,10 @@ package admin
 
 import (
 	"cmp"
-	"fmt"
 	"net/http"
 	"slices"
 	"strconv"
 	"strings"
-	"sync"
 	"time"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/pages"
@@ -52,13 +50,7 @@ const (
 
 var statuses = []string{session.Connected, session.Pending, session.Disconnected, Unconfigured, Unreadable}
 
-// cursor is a place in the listing of all vaults.
-type cursor struct {
-	shard int    // counted through the vaults
-	id    string // of the last record listed
-}
-
-// list returns one page of connections. A page costs what it covers, however many come before.
+// list returns one page of connections. The first makes an index, which the others share.
 func (a *call) list() error {
 	limit, err := strconv.Atoi(cmp.Or(a.params.Get("limit"), "100"))
 	if err != nil || limit < 1 || limit > 10000 {
@@ -67,10 +59,10 @@ func (a *call) list() error {
 	if a.params.Has("status") && !slices.Contains(statuses, strings.ToLower(a.params.Get("status"))) {
 		return problem.New(http.StatusBadRequest, "status must be one of %s", strings.Join(statuses, ", "))
 	}
-	var after cursor
+	after := cursor{begun: time.Now()}
 	if a.params.Has("after") {
-		if _, err := fmt.Sscanf(a.params.Get("after"), "%d-%s", &after.shard, &after.id); err != nil || after.shard < 0 {
-			return problem.New(http.StatusBadRequest, "after must be the next value of an earlier page")
+		if after, err = parseCursor(a.params.Get("after")); err != nil {
+			return err
 		}
 	}
 	page, last := Listing{Connections: []Connection{}}, after
@@ -80,7 +72,7 @@ func (a *call) list() error {
 		case clients == nil && !a.matches(e, c):
 			return true
 		case len(page.Connections)+len(page.Clients) >= limit:
-			page.Next = fmt.Sprintf("%d-%s", last.shard, last.id)
+			page.Next = last.String()
 			return false
 		case clients == nil:
 			page.Connections = append(page.Connections, c)
@@ -92,60 +84,6 @@ func (a *call) list() error {
 		pages.WriteJSON(a.w, http.StatusOK, page)
 	}
 	return err
-}
-
-// visitAfter visits the records that follow a cursor, in order, for as long as visit wants more.
-func (a *call) visitAfter(after cursor, visit func(vault, entry, cursor) (more bool)) error {
-	for i, v := range a.vaults {
-		holdersIn := a.holdersToList(v)
-		for shard := max(i*record.Shards, after.shard); shard < (i+1)*record.Shards; shard++ {
-			if shard > after.shard {
-				after.id = ""
-			}
-			holders, err := holdersIn(byte(shard))
-			if err != nil {
-				return err
-			}
-			afterHolder, _, _ := strings.Cut(after.id, "-")
-			holders = slices.DeleteFunc(holders, func(h record.HolderID) bool { return h.String() < afterHolder })
-			for batch := range slices.Chunk(holders, 4*scanWorkers) {
-				entries, err := v.entriesOfAll(a.r.Context(), batch)
-				if err != nil {
-					return err
-				}
-				for _, e := range entries {
-					if id := e.id.String(); id > after.id && !visit(v, e, cursor{shard, id}) {
-						return nil
-					}
-				}
-			}
-		}
-	}
-	return nil
-}
-
-// holdersToList returns the way to a shard's holders. If the filter names one
-// person, that way needs no storage.
-func (a *call) holdersToList(v vault) func(shard byte) ([]record.HolderID, error) {
-	if who, err := a.who(); err == nil && who.Actor != "" {
-		holder := who.HolderID()
-		return func(shard byte) ([]record.HolderID, error) {
-			return slices.DeleteFunc([]record.HolderID{holder}, func(h record.HolderID) bool { return h.Shard() != shard }), nil
-		}
-	}
-	// On files, listing the shards reads every one of them. So a page does that
-	// only to find out whether a shard that looks empty really is, and only once.
-	ctx, store := a.r.Context(), v[0].Store
-	inUse := sync.OnceValues(func() ([]byte, error) { return store.Shards(ctx) })
-	return func(shard byte) ([]record.HolderID, error) {
-		if holders := store.PeekHolders(ctx, shard); holders != nil {
-			return holders, nil
-		}
-		if shards, err := inUse(); !slices.Contains(shards, shard) {
-			return nil, err
-		}
-		return store.Holders(ctx, shard)
-	}
 }
 
 func (v vault) describe(e entry) Connection {

@@ -20,6 +20,7 @@ type Progress struct {
 	Counts  map[string]int `json:"counts"`
 	Done    bool           `json:"done,omitempty"`
 	Error   string         `json:"error,omitempty"`
+	Warning string         `json:"warning,omitempty"` // what a run that is done had to leave out
 }
 
 // tally counts a run's outcomes and keeps its first failure.
@@ -27,6 +28,7 @@ type tally struct {
 	mu      sync.Mutex
 	counts  map[string]int
 	failure error
+	warning string
 }
 
 func newTally() *tally { return &tally{counts: map[string]int{}} }
@@ -50,6 +52,14 @@ func (t *tally) ok(err error) bool {
 		t.failure = cmp.Or(t.failure, err)
 	}
 	return err == nil
+}
+
+// warn counts something that the run has to leave out, and says why.
+func (t *tally) warn(outcome, warning string) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.counts[outcome]++
+	t.warning = cmp.Or(t.warning, warning)
 }
 
 func (t *tally) addDisconnect(outcome session.Revocation) {
@@ -81,7 +91,7 @@ func (a *call) tell(status int, line Progress) {
 
 // finish writes the last line. The status tells of a failure too, unless it has gone out.
 func (a *call) finish(t *tally) error {
-	status, line := http.StatusOK, Progress{Percent: 100, Counts: t.counts, Done: t.failure == nil}
+	status, line := http.StatusOK, Progress{Percent: 100, Counts: t.counts, Done: t.failure == nil, Warning: t.warning}
 	if t.failure != nil {
 		status = problem.Explain(t.failure).Status
 		line.Error = fmt.Sprintf("not finished, and safe to run again; the first failure: %v", t.failure)

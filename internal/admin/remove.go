@@ -4,68 +4,21 @@ import (
 	"context"
 	"net/http"
 	"slices"
-	"strings"
+	"sync"
+	"sync/atomic"
 	"time"
 
-	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/binding"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/person"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
-	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/session"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/telemetry"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/upstream"
 )
 
 const byOperator = "the admin API"
 
-// disconnect ends one connection, as its holder could, and what is left under
-// its name from earlier configs.
-func (a *call) disconnect() error {
-	who, err := a.who()
-	if err != nil {
-		return err
-	}
-	server, account := strings.ToLower(a.params.Get("server")), strings.ToLower(a.params.Get("account"))
-	if account == "" {
-		server, account, _ = strings.Cut(server, "@")
-	}
-	if server == "" {
-		return problem.New(http.StatusBadRequest, "server is required")
-	}
-	ctx, t := a.r.Context(), newTally()
-	unmet := problem.New(http.StatusNotFound, "no server %q is configured or stored with such an account", server)
-	for _, g := range a.gateways {
-		target, ok := g.Catalog.Find(strings.TrimSuffix(server+"@"+account, "@"))
-		if ok && target.Server.Shared() == (who.Actor == "") {
-			unmet = nil
-			g.disconnect(ctx, g.Sessions.Connection(who, target), t)
-		} else if ok && unmet != nil {
-			unmet = problem.New(http.StatusBadRequest, "give an actor for a personal server, and none for a shared or machine account")
-		}
-	}
-	a.eachOf(who.HolderID(), t, func(v vault, e entry) {
-		if _, configured := v.connection(e); !configured && e.session.Server == server && e.session.Account == account {
-			e.end(ctx, t)
-		}
-	})
-	if unmet != nil && len(t.counts) == 0 {
-		return unmet
-	}
-	return a.finish(t.orNotFound())
-}
-
-func (g *Gateway) disconnect(ctx context.Context, c session.Connection, t *tally) {
-	e, err := g.open(ctx, c.ID)
-	if neverStored := !e.Stored && e.Generation == 0; !t.ok(err) || neverStored {
-		return
-	}
-	// Even if it has been ended: that disconnect may have failed halfway.
-	if outcome, err := c.Disconnect(ctx, byOperator); t.ok(err) && (e.Stored || outcome != session.NothingToRevoke) {
-		t.addDisconnect(outcome)
-	}
-}
-
-// remove ends all that a person has, whether or not any config or key still knows it.
+// remove ends all that a person has, whether or not any config or key still knows
+// it. What the running config could use goes first, and needs no listing.
 func (a *call) remove() error {
 	who, err := a.who()
 	if err == nil && who.Actor == "" {
@@ -75,20 +28,90 @@ func (a *call) remove() error {
 		return err
 	}
 	ctx, t := a.r.Context(), newTally()
-	a.eachOf(who.HolderID(), t, func(_ vault, e entry) { e.end(ctx, t) })
-	for _, g := range a.gateways {
-		if slices.ContainsFunc(g.Catalog.Servers, (*upstream.Server).Shared) {
-			t.ok(g.endStreamsOf(ctx, who))
+	r := &removal{who: who, tally: t}
+	inParallel(a.vaults, func(v vault) {
+		for _, g := range v {
+			r.endAt(ctx, v, g)
+			r.countShared(ctx, v, g)
 		}
-	}
-	// Others depend on the shared accounts that this person has connected, so the operator decides.
-	a.eachOf(record.Identity{Tenant: who.Tenant}.HolderID(), t, func(_ vault, e entry) {
-		if e.session.ConnectedBy == who.Actor && e.session.Grant != nil {
-			t.add("shared_kept")
+	})
+	a.searchForMore(who.HolderID(), t, func(v vault, e entry) {
+		if r.firstVisit(v, e.id) {
+			e.end(ctx, t)
 		}
 	})
 	t.ok(record.Settle(ctx, time.Now()))
 	return a.finishAudited("removal", telemetry.Subject{Identity: who}, t.orNotFound())
+}
+
+// removal is one run of remove.
+type removal struct {
+	who     record.Identity
+	tally   *tally
+	visited sync.Map
+}
+
+// firstVisit keeps a record from being counted twice.
+func (r *removal) firstVisit(v vault, id record.ID) bool {
+	_, again := r.visited.LoadOrStore(v[0].StorageID+id.String(), true)
+	return !again
+}
+
+// endAt ends the person's sessions at a gateway's servers, and then their own
+// record. That one names their further accounts, so after a failure it stays for
+// the next run.
+func (r *removal) endAt(ctx context.Context, v vault, g *Gateway) {
+	own, err := v.open(ctx, person.ID(r.who.HolderID(), g.Catalog.PublicURL))
+	r.tally.ok(err)
+	p, _ := person.Part.Salvage(own.Record)
+	targets := g.Catalog.FindAll(p.Accounts)
+	for _, s := range g.Catalog.Servers {
+		if !s.Shared() {
+			targets = append(targets, upstream.Target{Server: s})
+		}
+	}
+	if !r.endSessions(ctx, v, g, targets) || err != nil || !r.firstVisit(v, own.id) {
+		return
+	}
+	last, ok := own.end(ctx, r.tally)
+	r.endSessions(ctx, v, g, g.Catalog.FindAll(last.Accounts)) // an account may have been added meanwhile
+	if ok && slices.ContainsFunc(g.Catalog.Servers, (*upstream.Server).Shared) {
+		r.tally.ok(g.endStreamsOf(ctx, r.who))
+	}
+}
+
+// endSessions reports whether those of the further accounts have all ended.
+func (r *removal) endSessions(ctx context.Context, v vault, g *Gateway, targets []upstream.Target) bool {
+	var accountLeft atomic.Bool
+	inParallel(targets, func(target upstream.Target) {
+		id := g.Sessions.Connection(r.who, target).ID
+		if !r.firstVisit(v, id) {
+			return
+		}
+		e, err := v.open(ctx, id)
+		ok := r.tally.ok(err)
+		if ok && e.everStored() {
+			_, ok = e.end(ctx, r.tally)
+		}
+		if !ok && target.Account != "" {
+			accountLeft.Store(true)
+		}
+	})
+	return !accountLeft.Load()
+}
+
+// countShared counts the shared accounts that the person has connected. Others
+// depend on those, so the operator decides.
+func (r *removal) countShared(ctx context.Context, v vault, g *Gateway) {
+	inParallel(g.Catalog.Servers, func(s *upstream.Server) {
+		id := g.Sessions.Connection(r.who, upstream.Target{Server: s}).ID
+		if !s.Shared() || !r.firstVisit(v, id) {
+			return
+		}
+		if e, err := v.open(ctx, id); r.tally.ok(err) && e.session.ConnectedBy == r.who.Actor && e.session.Grant != nil {
+			r.tally.add("shared_kept")
+		}
+	})
 }
 
 // endStreamsOf closes a person's streams on shared accounts. Those watch for the
@@ -103,47 +126,20 @@ func (g *Gateway) endStreamsOf(ctx context.Context, who record.Identity) error {
 	return err
 }
 
-// end deletes a record and revokes what it held. Nodes notice within record.Freshness.
-func (e entry) end(ctx context.Context, t *tally) {
+// end deletes a record and revokes what it held. Nodes notice within
+// record.Freshness. If it was a person's own record, end returns what that said.
+func (e entry) end(ctx context.Context, t *tally) (last person.Person, ok bool) {
 	ended, err := e.by.Sessions.End(ctx, e.id, telemetry.Subject{}, byOperator)
 	if !t.ok(e.failure(err)) {
-		return
+		return last, false
 	}
 	if e.unreadable != nil {
 		t.add("unreadable_deleted")
 	}
-	p, _ := person.Part.Salvage(ended.Last)
-	t.addMany("clients_revoked", len(p.Approvals))
+	last, _ = person.Part.Salvage(ended.Last)
+	t.addMany("clients_revoked", len(last.Approvals))
 	if ended.Revocation != "" {
 		t.addDisconnect(ended.Revocation)
 	}
-}
-
-// resetClient makes the next login register afresh. Existing grants keep their client.
-func (a *call) resetClient() error {
-	server := strings.ToLower(a.params.Get("server"))
-	if server == "" {
-		return problem.New(http.StatusBadRequest, "server is required")
-	}
-	t := newTally()
-	a.eachOf(record.Nobody, t, func(_ vault, e entry) {
-		if e.registration.Server == server {
-			if _, err := e.by.Store.End(a.r.Context(), e.id); t.ok(e.failure(err)) {
-				t.add("reset")
-			}
-		}
-	})
-	return a.finishAudited("client reset", telemetry.Subject{Server: server}, t.orNotFound())
-}
-
-// resetSigningKey voids every session ID and message URL that the gateway has bound to a caller.
-func (a *call) resetSigningKey() error {
-	ctx, t := a.r.Context(), newTally()
-	for _, g := range a.gateways {
-		if _, err := g.Store.End(ctx, binding.KeyID(g.Catalog.PublicURL)); t.ok(err) {
-			t.add("reset")
-		}
-	}
-	t.ok(record.Settle(ctx, time.Now()))
-	return a.finishAudited("signing key reset", telemetry.Subject{}, t)
+	return last, true
 }

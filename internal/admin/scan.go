@@ -54,6 +54,10 @@ type entry struct {
 // opened reports whether a key opened the record, even if its parts cannot be read.
 func (e entry) opened() bool { return e.Gateway != "" }
 
+// everStored reports whether there is anything to end. A record that has been
+// ended counts, since that may have failed halfway.
+func (e entry) everStored() bool { return e.Stored || e.Generation > 0 }
+
 // open returns an error only if storage fails.
 func (g *Gateway) open(ctx context.Context, id record.ID) (e entry, err error) {
 	e = entry{id: id, by: g}
@@ -84,34 +88,30 @@ func (v vault) open(ctx context.Context, id record.ID) (best entry, err error) {
 	return best, nil
 }
 
-// entries returns all of a holder's records, in order of name.
-func (v vault) entries(ctx context.Context, holder record.HolderID) ([]entry, error) {
-	ids, err := v[0].Store.Records(ctx, holder)
-	if err != nil {
-		return nil, err
-	}
-	entries := make([]entry, len(ids))
-	for i, id := range ids {
-		if entries[i], err = v.open(ctx, id); err != nil {
-			return nil, err
-		}
-	}
-	return entries, nil
+// recordLister is a Store, which lists afresh, or an Index.
+type recordLister interface {
+	Records(ctx context.Context, holder record.HolderID) ([]record.ID, error)
 }
 
-// entriesOfAll is entries for several holders at once.
-func (v vault) entriesOfAll(ctx context.Context, holders []record.HolderID) ([]entry, error) {
+// entries returns all the records of some holders, in order.
+func (v vault) entries(ctx context.Context, from recordLister, holders ...record.HolderID) ([]entry, error) {
 	found := make([][]entry, len(holders))
 	reads, ctx := errgroup.WithContext(ctx)
 	reads.SetLimit(scanWorkers)
 	for i, holder := range holders {
-		reads.Go(func() (err error) {
-			found[i], err = v.entries(ctx, holder)
+		reads.Go(func() error {
+			ids, err := from.Records(ctx, holder)
+			found[i] = make([]entry, len(ids))
+			for j := 0; j < len(ids) && err == nil; j++ {
+				found[i][j], err = v.open(ctx, ids[j])
+			}
 			return err
 		})
 	}
-	err := reads.Wait()
-	return slices.Concat(found...), err
+	if err := reads.Wait(); err != nil {
+		return nil, err
+	}
+	return slices.Concat(found...), nil
 }
 
 // connection returns the way to an entry's session, if the config still has it.
@@ -130,51 +130,57 @@ func (v vault) connection(e entry) (session.Connection, bool) {
 // eachOf visits a holder's records on every storage.
 func (a *call) eachOf(holder record.HolderID, t *tally, visit func(vault, entry)) {
 	for _, v := range a.vaults {
-		entries, err := v.entries(a.r.Context(), holder)
+		entries, err := v.entries(a.r.Context(), v[0].Store, holder)
 		t.ok(err)
-		eachEntry(entries, func(e entry) { visit(v, e) })
+		inParallel(entries, func(e entry) { visit(v, e) })
 	}
 }
 
 // sweep visits every record, a shard at a time, and tells its progress. It
 // leaves out those of a gateway that this config does not have, unless the
 // operator names it: that one may be running elsewhere, with other keys and servers.
-func (a *call) sweep(t *tally, visit func(context.Context, vault, entry)) {
+// It returns the indexes that it went by.
+func (a *call) sweep(t *tally, visit func(context.Context, vault, Index, entry)) (indexes []Index) {
 	ctx, told := a.r.Context(), time.Now()
 	named := strings.TrimRight(a.params.Get("gateway"), "/")
 	for i, v := range a.vaults {
-		shards, err := v[0].Store.Shards(ctx)
-		t.ok(err)
+		index, err := v[0].Store.Shards(ctx)
+		if !t.ok(err) {
+			continue
+		}
+		indexes = append(indexes, index)
+		shards := index.Shards()
 		for done, shard := range shards {
 			if time.Since(told) > progressInterval {
 				a.tell(http.StatusOK, Progress{Percent: (100*i + 100*done/len(shards)) / len(a.vaults), Counts: t.counts})
 				told = time.Now()
 			}
-			holders, err := v[0].Store.Holders(ctx, shard)
+			holders, err := index.Holders(ctx, shard)
 			var entries []entry
 			if err == nil {
-				entries, err = v.entriesOfAll(ctx, holders)
+				entries, err = v.entries(ctx, index, holders...)
 			}
 			if !t.ok(err) {
 				break
 			}
-			eachEntry(entries, func(e entry) {
+			inParallel(entries, func(e entry) {
 				if e.opened() && e.Gateway != e.by.Catalog.PublicURL && e.Gateway != named {
 					t.add("other_gateway_kept")
 				} else {
-					visit(ctx, v, e)
+					visit(ctx, v, index, e)
 				}
 			})
 		}
 	}
+	return indexes
 }
 
-func eachEntry(entries []entry, visit func(entry)) {
+func inParallel[T any](items []T, visit func(T)) {
 	var visits errgroup.Group
 	visits.SetLimit(scanWorkers)
-	for _, e := range entries {
+	for _, item := range items {
 		visits.Go(func() error {
-			visit(e)
+			visit(item)
 			return nil
 		})
 	}

@@ -42,7 +42,7 @@ func (a *call) firstKeys() (ids []seal.KeyID) {
 // reseal rewrites every record that is not under the first key.
 func (a *call) reseal() error {
 	t, under := newTally(), a.firstKeys()
-	a.sweep(t, func(ctx context.Context, _ vault, e entry) {
+	a.sweep(t, func(ctx context.Context, _ vault, index Index, e entry) {
 		rewrite := func(r *record.Record) error {
 			if !r.Stored || r.SealedBy == e.by.Store.Keys().First() {
 				return record.ErrNoChange
@@ -59,7 +59,7 @@ func (a *call) reseal() error {
 			t.add("current")
 		}
 		if e.Generation > 0 || e.Term > 0 { // earlier ones may have left copies under the old key
-			e.tidy(ctx, t)
+			e.tidy(ctx, index, t)
 		}
 	})
 	if !slices.Equal(under, a.firstKeys()) {
@@ -78,7 +78,7 @@ func (a *call) prune() (err error) {
 		}
 	}
 	t := newTally()
-	a.sweep(t, func(ctx context.Context, v vault, e entry) {
+	indexes := a.sweep(t, func(ctx context.Context, v vault, index Index, e entry) {
 		c, configured := v.connection(e)
 		var stranded string
 		if e.unreadable != nil {
@@ -102,8 +102,13 @@ func (a *call) prune() (err error) {
 				c.UnlistAccount()
 			}
 		}
-		e.tidy(ctx, t)
+		e.tidy(ctx, index, t)
 	})
+	for _, index := range indexes {
+		removed, err := index.DropMarkers(a.r.Context())
+		t.addMany("leftovers", removed)
+		t.ok(err)
+	}
 	return a.finishAudited("prune", telemetry.Subject{}, t)
 }
 
@@ -129,8 +134,12 @@ func (e entry) change(ctx context.Context, edit record.Edit, t *tally, outcome s
 	}
 }
 
-func (e entry) tidy(ctx context.Context, t *tally) {
-	removed, err := e.by.Store.Tidy(ctx, e.id)
+func (e entry) tidy(ctx context.Context, index Index, t *tally) {
+	names, err := index.KeyNames(ctx, e.id)
+	if !t.ok(e.failure(err)) {
+		return
+	}
+	removed, err := e.by.Store.Tidy(ctx, e.id, names)
 	t.addMany("leftovers", removed)
 	t.ok(e.failure(err))
 }

@@ -100,6 +100,9 @@ func runAdmin(c adminClient) error {
 		default:
 			fmt.Fprintln(c.OutOrStdout(), strings.Join(counts, ", "))
 		}
+		if line.Warning != "" {
+			fmt.Fprintln(c.ErrOrStderr(), "Warning:", line.Warning)
+		}
 		if line.Error != "" {
 			return errors.New(line.Error)
 		}

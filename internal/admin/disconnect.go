@@ -1,0 +1,61 @@
+package admin
+
+import (
+	"context"
+	"net/http"
+	"strings"
+
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/session"
+)
+
+// disconnect ends one connection, as its holder could, and what is left under
+// its name from earlier configs.
+func (a *call) disconnect() error {
+	who, err := a.who()
+	if err != nil {
+		return err
+	}
+	server, account := strings.ToLower(a.params.Get("server")), strings.ToLower(a.params.Get("account"))
+	if account == "" {
+		server, account, _ = strings.Cut(server, "@")
+	}
+	if server == "" {
+		return problem.New(http.StatusBadRequest, "server is required")
+	}
+	ctx, t := a.r.Context(), newTally()
+	unmet := problem.New(http.StatusNotFound, "no server %q is configured or stored with such an account", server)
+	for _, g := range a.gateways {
+		target, ok := g.Catalog.Find(strings.TrimSuffix(server+"@"+account, "@"))
+		if ok && target.Server.Shared() == (who.Actor == "") {
+			unmet = nil
+			g.disconnect(ctx, g.Sessions.Connection(who, target), t)
+		} else if ok && unmet != nil {
+			unmet = problem.New(http.StatusBadRequest, "give an actor for a personal server, and none for a shared or machine account")
+		}
+	}
+	endEarlier := func(v vault, e entry) {
+		if _, configured := v.connection(e); !configured && e.session.Server == server && e.session.Account == account {
+			e.end(ctx, t)
+		}
+	}
+	if unmet == nil {
+		a.searchForMore(who.HolderID(), t, endEarlier)
+	} else { // only a listing can find it
+		a.eachOf(who.HolderID(), t, endEarlier)
+	}
+	if unmet != nil && len(t.counts) == 0 {
+		return unmet
+	}
+	return a.finish(t.orNotFound())
+}
+
+func (g *Gateway) disconnect(ctx context.Context, c session.Connection, t *tally) {
+	e, err := g.open(ctx, c.ID)
+	if !t.ok(err) || !e.everStored() {
+		return
+	}
+	if outcome, err := c.Disconnect(ctx, byOperator); t.ok(err) && (e.Stored || outcome != session.NothingToRevoke) {
+		t.addDisconnect(outcome)
+	}
+}
