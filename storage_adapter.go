@@ -62,7 +62,7 @@ func countKey(id record.ID, name string) string {
 	return fmt.Sprintf("%s/%x%s", recordDir(id), record.Hash("count", name), countSuffix)
 }
 
-// witnessNames are those of keys that exist only to be read (storage_read.go).
+// witnessNames are those of keys that exist only to be read (storage_find.go).
 // Under any prefix, the first four are evenly spaced over Redis Cluster's slots,
 // and so are all sixteen.
 var witnessNames = [...]string{

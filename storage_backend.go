@@ -124,10 +124,11 @@ type limitedStorage struct {
 	certmagic.Storage
 	running chan struct{} // a call that hangs holds a thread, so their number is bounded
 	locking chan struct{} // and so is that of the locks being waited for
+	listing chan struct{} // apart, so that listings which hang leave room for requests
 }
 
 func withTimeLimits(storage certmagic.Storage) certmagic.Storage {
-	return limitedStorage{storage, make(chan struct{}, 1024), make(chan struct{}, 1024)}
+	return limitedStorage{storage, make(chan struct{}, 1024), make(chan struct{}, 1024), make(chan struct{}, 256)}
 }
 
 func limited[T any](ctx context.Context, s limitedStorage, limit time.Duration, call func(context.Context) (T, error)) (none T, err error) {
@@ -160,8 +161,12 @@ func (s limitedStorage) Load(ctx context.Context, key string) ([]byte, error) {
 	return limited(ctx, s, storageTimeout, func(ctx context.Context) ([]byte, error) { return s.Storage.Load(ctx, key) })
 }
 
+// List never cancels the backend's call: the DynamoDB plugin would end the process.
 func (s limitedStorage) List(ctx context.Context, dir string, recursive bool) ([]string, error) {
-	return limited(ctx, s, listTimeout, func(ctx context.Context) ([]string, error) { return s.Storage.List(ctx, dir, recursive) })
+	s.running = s.listing
+	return limited(ctx, s, listTimeout, func(ctx context.Context) ([]string, error) {
+		return s.Storage.List(context.WithoutCancel(ctx), dir, recursive)
+	})
 }
 
 func (s limitedStorage) Store(ctx context.Context, key string, value []byte) error {

@@ -16,7 +16,7 @@ import (
 // It is one key that nodes poll, and 256 more, one for each shard of people,
 // which they read only after the first has changed. To ring is to write new
 // random values to the shard and then to the bell. A record.Stamp holds a
-// shard's value, and is fresh for as long as the shard still has it.
+// shard's value, or else the bell's, and is fresh for as long as that stands.
 
 type bell struct {
 	latest  atomic.Pointer[bellReading]
@@ -41,32 +41,35 @@ type shardReading struct {
 	after string // the bell's value before this was read
 }
 
-// Stamp makes do with any reading of the bell. An old one can only make the stamp stale sooner.
 func (s *store) Stamp(ctx context.Context, holder record.HolderID) (record.Stamp, error) {
+	stamp, err := s.bellStamp(ctx)
+	if err == nil {
+		stamp.Value, err = s.shardAfter(ctx, holder.Shard(), stamp.Value)
+	}
+	if err != nil {
+		return record.Stamp{}, err
+	}
+	return stamp, nil
+}
+
+// RoughStamp keeps the bell's own value where the shard's is not at hand.
+func (s *store) RoughStamp(ctx context.Context, holder record.HolderID) (record.Stamp, error) {
+	stamp, err := s.bellStamp(ctx)
+	if value, known := s.shared.bell.shardAfter(holder.Shard(), stamp.Value); known {
+		stamp.Value = value
+	}
+	return stamp, err
+}
+
+// bellStamp makes do with any reading of the bell. An old one can only make a stamp stale sooner.
+func (s *store) bellStamp(ctx context.Context) (record.Stamp, error) {
 	taken := time.Now()
 	if s.shared.bell.latest.Load() == nil {
 		if err := s.poll(ctx); err != nil {
 			return record.Stamp{}, err
 		}
 	}
-	value, err := s.shardAfter(ctx, holder.Shard(), s.shared.bell.latest.Load().value)
-	if err != nil {
-		return record.Stamp{}, err
-	}
-	return record.Stamp{Value: value, Taken: taken}, nil
-}
-
-// RoughStamp takes the bell's own value where the shard's is not at hand.
-func (s *store) RoughStamp(ctx context.Context, holder record.HolderID) (record.Stamp, error) {
-	now := time.Now()
-	latest, err := s.hear(ctx, now)
-	if err != nil {
-		return record.Stamp{}, err
-	}
-	if value, known := s.shared.bell.shardAfter(holder.Shard(), latest.value); known {
-		return record.Stamp{Value: value, Taken: now}, nil
-	}
-	return record.Stamp{Value: latest.value, Taken: now}, nil
+	return record.Stamp{Value: s.shared.bell.latest.Load().value, Taken: taken}, nil
 }
 
 func (s *store) Fresh(ctx context.Context, holder record.HolderID, stamp record.Stamp, now time.Time) (bool, error) {

@@ -21,6 +21,7 @@ type traffic struct {
 	latency atomic.Int64                 // of the latest read, in nanoseconds
 
 	reads       task.Batch[sighting]
+	witnesses   task.Batch[any]
 	generations task.Batch[record.Generation]
 }
 

@@ -103,16 +103,6 @@ func (s *Service) endApprovals(ctx context.Context, holder record.HolderID, by s
 	}
 	return task.Together(
 		func() error { return record.Invalidate(ctx, s.Store, holder) }, // even if nothing ended: an earlier try may have failed here
-		func() error { DropSerials(ctx, s.Store, s.personID(holder), ended); return nil },
+		func() error { DropCounts(ctx, s.Store, s.personID(holder), ended); return nil },
 	)
-}
-
-// DropSerials deletes what approvals that have ended kept beside a person's record.
-// What it cannot delete is left for prune.
-func DropSerials(ctx context.Context, store record.Store, id record.ID, ended []person.Approval) {
-	for _, a := range ended {
-		if store.DropCount(ctx, id, a.ID) != nil {
-			return
-		}
-	}
 }

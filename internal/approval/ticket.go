@@ -2,7 +2,6 @@ package approval
 
 import (
 	"context"
-	"time"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/authserver"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/person"
@@ -59,72 +58,6 @@ func (s *Service) approvedConnection(p presented, resource string) (c session.Co
 		}
 	}
 	return c, nil
-}
-
-// checkStillUseful fails a refresh when only a new authorization can mend the connection.
-func (s *Service) checkStillUseful(ctx context.Context, a *person.Approval, c session.Connection) error {
-	stale := !s.signInSuffices(c.Caller, &a.Snapshot, c.Target)
-	if !stale && (a.WasConnected || a.StaleLogin != nil) {
-		needsLogin := func(ses *session.Session) bool {
-			return c.CanMend(ses) && (ses.Status(c.Server) != session.Connected || challengedUnder(a, ses))
-		}
-		ses, err := c.Peek(ctx)
-		if err == nil && needsLogin(&ses) { // a hint is not enough to sign the client out
-			ses, err = c.Reread(ctx)
-		}
-		if err != nil {
-			return err
-		}
-		stale = needsLogin(&ses)
-	}
-	if stale {
-		return authserver.Errorf(authserver.InvalidGrant, "%s needs a new sign-in; authorize again", c.Name())
-	}
-	return nil
-}
-
-// refresh spends a refresh token, and returns the next. It takes no lease: the
-// serial is a count beside the record, and all who race for it write the same.
-func (s *Service) refresh(ctx context.Context, p presented, c session.Connection) (next string, err error) {
-	book := p.approval.TicketBook
-	book.Serial = p.serial
-	if err := book.Refresh(p.Ticket); err != nil {
-		return "", err
-	}
-	err = task.Together(
-		func() error { return s.checkStillUseful(ctx, p.approval, c) },
-		func() error {
-			if book.Serial == p.serial { // writing it again could only undo a later refresh
-				return nil
-			}
-			return s.Store.SetCount(ctx, s.personID(p.holder), p.BookID, book.Serial)
-		},
-	)
-	if err == nil && !sameDay(book.Rotated, p.approval.Rotated) {
-		s.noteUse(p, book)
-	}
-	return book.Ticket(p.Holder), err
-}
-
-func sameDay(a, b time.Time) bool {
-	return a.Truncate(24 * time.Hour).Equal(b.Truncate(24 * time.Hour))
-}
-
-// noteUse copies the day's first refresh into the record, where the pages and the
-// idle limit look. Nobody waits for that, and if it fails the next refresh tries again.
-func (s *Service) noteUse(p presented, book authserver.TicketBook) {
-	s.Sessions.Tasks.Begin()
-	go func() {
-		defer s.Sessions.Tasks.End()
-		_, _ = person.Part.Change(context.Background(), s.Store, s.personID(p.holder), func(stored *person.Person) error {
-			a := stored.Approval(p.BookID)
-			if a == nil || sameDay(a.Rotated, book.Rotated) {
-				return record.ErrNoChange
-			}
-			a.Serial, a.Rotated = max(a.Serial, book.Serial), book.Rotated
-			return nil
-		})
-	}()
 }
 
 // redeemCode spends an authorization code, and returns the first refresh token.

@@ -79,7 +79,7 @@ type Store interface {
 	// Stamp returns the stamp for a read of the holder's records that is about to begin.
 	Stamp(ctx context.Context, holder HolderID) (Stamp, error)
 
-	// RoughStamp is Stamp at no cost under steady traffic. Any holder's ring may make it stale.
+	// RoughStamp is Stamp from memory, once the node has read anything. Any holder's ring may make it stale.
 	RoughStamp(ctx context.Context, holder HolderID) (Stamp, error)
 
 	// Fresh reports whether a request that arrived at now may use what was read

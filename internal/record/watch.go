@@ -40,7 +40,11 @@ func (w *Watch) Ended(ctx context.Context, s Store, now time.Time) (bool, error)
 	if err != nil || fresh && !w.unread {
 		return false, err
 	}
-	stamp, err := s.Stamp(ctx, w.id.Holder)
+	takeStamp := s.Stamp
+	if !fresh { // the record may have been ended, so there is no time to lose
+		takeStamp = s.RoughStamp
+	}
+	stamp, err := takeStamp(ctx, w.id.Holder)
 	if err != nil {
 		return false, err
 	}

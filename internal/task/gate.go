@@ -9,7 +9,7 @@ import (
 )
 
 const (
-	minInside, firstInside, maxInside = 16, 64, 512
+	minInside, firstInside, maxInside = 16, 32, 512
 
 	// A call that takes longer than this has probably waited for a connection.
 	slowCall = 200 * time.Millisecond

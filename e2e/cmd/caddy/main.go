@@ -1,4 +1,5 @@
-// Command caddy is the Caddy under test: the standard modules, mcp_oauth and a Redis storage.
+// Command caddy is the Caddy under test: the standard modules, mcp_oauth, a Redis
+// storage and the doubles of the published storage plugins.
 package main
 
 import (
@@ -7,6 +8,7 @@ import (
 
 	_ "github.com/caddymcpoauth/caddy-mcp-oauth"
 	_ "github.com/caddymcpoauth/caddy-mcp-oauth/e2e/internal/redisstore"
+	_ "github.com/caddymcpoauth/caddy-mcp-oauth/internal/testbed/plugins"
 )
 
 func main() { caddycmd.Main() }
