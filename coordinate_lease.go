@@ -26,13 +26,15 @@ type contender struct {
 	begun     time.Time
 	abandoned *position // where this caller's own lease was left behind
 
-	lock     *storageLock
-	tried    bool
-	waited   bool      // for a lease, as the metric has counted
-	seen     []byte    // the lease that it last found
-	seenEnds time.Time // when that ends
-	expired  time.Time // when it first found that lease expired
-	littered position  // where it may have left a claim and a lease
+	lock      *storageLock
+	tried     bool
+	waited    bool      // for a lease, as the metric has counted
+	seen      []byte    // the lease that it last found
+	seenEnds  time.Time // when that ends
+	expired   time.Time // when it first found that lease expired
+	rival     position  // where it has found somebody's claim
+	rivalSeen time.Time
+	littered  position // where it may have left a claim and a lease
 }
 
 // try makes one move toward owning v, and returns nil until it has a lease. It
@@ -55,7 +57,7 @@ func (c *contender) try(ctx context.Context, v version) (won *lease, current boo
 	if over {
 		target = at.inTerm(at.term + 1)
 	}
-	if !c.mayGoOn(ctx, target, over && c.abandoned != nil) {
+	if rescue := over && c.abandoned != nil; !c.mayGoOn(ctx, target) && !rescue { // an unsaved result must get in before others spend the old token
 		return nil, false, nil
 	}
 	if ctx.Err() != nil { // the caller has been told to try again, and must not find this lease in the way
@@ -77,17 +79,28 @@ func (c *contender) try(ctx context.Context, v version) (won *lease, current boo
 	return won, current, nil
 }
 
-// mayGoOn waits a little for Caddy's lock. There are reasons to go on without
-// it, which the splitter makes safe: the lock is not to be had, or an unsaved
-// result must get in before others spend the old token.
-func (c *contender) mayGoOn(ctx context.Context, target position, rescue bool) bool {
+// mayGoOn reports whether it is this contender's turn to run the splitter. That is
+// safe at any time, but if two run it at once, both may lose and leave a lease behind.
+func (c *contender) mayGoOn(ctx context.Context, target position) bool {
 	if c.lock == nil || c.lock.at != target {
 		c.unlock()
 		c.lock = c.store.requestLock(target)
 	}
-	// Some backends need several round trips for a lock.
-	patience := min(100*time.Millisecond+4*time.Duration(c.store.shared.traffic.latency.Load()), time.Second)
-	return c.lock.acquired(ctx, patience) || c.lock.hopeless() || rescue
+	roundTrip := time.Duration(c.store.shared.traffic.latency.Load())
+	patience := min(100*time.Millisecond+4*roundTrip, time.Second) // some backends need several for a lock
+	switch {
+	case c.lock.hopeless():
+	case !c.lock.acquired(ctx, patience):
+		return false
+	case c.lock.took > roundTrip/4: // a lock that was granted sooner has not asked storage
+		return true
+	}
+	// No lock keeps the others out, so make way for one who has just claimed.
+	claim, _ := c.store.load(ctx, target.claimKey()) // if storage is down, the splitter will say so
+	if claim != nil && c.rival != target {
+		c.rival, c.rivalSeen = target, time.Now()
+	}
+	return claim == nil || time.Since(c.rivalSeen) > patience
 }
 
 // inspect reports whether at is leased, and whether it is time to take it over.

@@ -26,7 +26,8 @@ type storageLock struct {
 	asked time.Time
 
 	held     chan struct{}
-	refused  atomic.Bool // Lock has kept failing
+	took     time.Duration // set before held is closed
+	refused  atomic.Bool   // Lock has kept failing
 	unwanted context.CancelFunc
 	done     chan struct{}
 }
@@ -46,6 +47,7 @@ func (s *store) requestLock(at position) *storageLock {
 			storage := s.current().storage
 			err := storage.Lock(ctx, at.lockName())
 			if err == nil {
+				l.took = time.Since(l.asked)
 				close(l.held)
 				<-wanted.Done()
 				s.unlock(storage, at.lockName())
@@ -87,7 +89,18 @@ func (s *store) unlock(storage certmagic.Storage, name string) {
 }
 
 // hopeless reports that it is no use waiting for the lock any longer.
-func (l *storageLock) hopeless() bool { return l.refused.Load() || time.Since(l.asked) >= lockPatience }
+func (l *storageLock) hopeless() bool {
+	return !l.isHeld() && (l.refused.Load() || time.Since(l.asked) >= lockPatience)
+}
+
+func (l *storageLock) isHeld() bool {
+	select {
+	case <-l.held:
+		return true
+	default:
+		return false
+	}
+}
 
 // acquired waits up to patience for the lock.
 func (l *storageLock) acquired(ctx context.Context, patience time.Duration) bool {
@@ -105,9 +118,7 @@ func (l *storageLock) release() { l.unwanted() }
 
 // awaitUnlock follows release.
 func (l *storageLock) awaitUnlock() {
-	select {
-	case <-l.held:
+	if l.isHeld() {
 		<-l.done
-	default:
 	}
 }

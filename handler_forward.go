@@ -129,7 +129,7 @@ func forward(ctx context.Context, c session.Connection, cred *session.Credential
 		out.header = out.header.Clone() // the transport may still be reading the one that was sent
 		switch {
 		case !cred.HasToken():
-			err = c.AskToConnect(ctx, cred, mcpwire.Peek(out.body.Data).Method, challenge)
+			cred, err = c.AskToConnect(ctx, cred, mcpwire.Peek(out.body.Data).Method, challenge)
 		case resp.StatusCode == http.StatusForbidden && challenge.Error == "insufficient_scope":
 			err = c.StepUp(ctx, challenge.Scopes)
 		case out.mayReplay(attempt, cred):

@@ -133,6 +133,21 @@ func TestFailuresThatDoNotLastHoldNobodyUp(t *testing.T) {
 	}
 }
 
+func TestTwoNodesRaceWithoutALock(t *testing.T) {
+	onRemote(t, func(r *remote) {
+		r.noLock = true
+		nodes := []remoteNode{r.inUse(0), r.start(0)}
+		r.set(func() { r.delay = roundTrip })
+		for lead := time.Millisecond; lead < 10*roundTrip; lead += roundTrip / 4 {
+			time.Sleep(time.Hour + time.Minute)
+			all(make([]string, 2), func(i int, _ string) {
+				time.Sleep(time.Duration(i) * lead)
+				r.atMost("the wait", nodes[i].insist("first"), 3*time.Second)
+			})
+		}
+	})
+}
+
 // Every call of a login fails once, in each way that it can.
 func TestALoginGetsOverAnyOneFailure(t *testing.T) {
 	onRemote(t, func(r *remote) {

@@ -51,6 +51,7 @@ type remote struct {
 	calls   int // apart from the polls
 	polls   int
 	delay   time.Duration
+	noLock  bool                       // Lock and Unlock do nothing
 	fault   func(op, key string) error // errLanded and fs.ErrNotExist have their special meanings
 	serials map[string]int             // of each grant's newest refresh token
 	reuses  int
@@ -80,7 +81,8 @@ func (r *remote) set(change func()) {
 	change()
 }
 
-// failOneIn has calls fail at random, in every way that they can.
+// failOneIn has calls fail at random, in every way that they can. But no
+// lock is left that nobody holds: two nodes that both go on without it may both lose.
 func (r *remote) failOneIn(n int, seed uint64) {
 	random := rand.New(rand.NewPCG(seed, 0))
 	r.set(func() {
@@ -88,7 +90,7 @@ func (r *remote) failOneIn(n int, seed uint64) {
 			switch {
 			case random.IntN(n) != 0:
 				return nil
-			case random.IntN(2) == 0:
+			case random.IntN(2) == 0, op == opLock:
 				return errSimFault
 			case op == opLoad:
 				return fs.ErrNotExist
@@ -155,6 +157,9 @@ func (c *remoteClient) Delete(_ context.Context, key string) error {
 
 // Lock fails at once if the lock is held, and a lock lasts for ever.
 func (c *remoteClient) Lock(_ context.Context, name string) error {
+	if c.noLock {
+		return nil
+	}
 	return c.call(opLock, name, func() error {
 		if c.locks[name] {
 			return errors.New("held")
@@ -165,6 +170,9 @@ func (c *remoteClient) Lock(_ context.Context, name string) error {
 }
 
 func (c *remoteClient) Unlock(_ context.Context, name string) error {
+	if c.noLock {
+		return nil
+	}
 	return c.call(opUnlock, name, func() error { delete(c.locks, name); return nil })
 }
 

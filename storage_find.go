@@ -68,12 +68,29 @@ func (s *store) confirm(ctx context.Context, found sealedRecord, c care) (sealed
 			err = s.witness(ctx, c.witnesses)
 		}
 		if last = found; err == nil {
-			found, err = s.inherit(ctx, found.at)
+			found, err = s.reload(ctx, found)
 		}
 		if err != nil || found.own() && found.same(last) {
 			return found, err
 		}
 	}
+}
+
+// reload loads a term's record again. It asks twice at once for one that was
+// missing: where one read in a hundred fails, two failures in a row are not rare.
+func (s *store) reload(ctx context.Context, last sealedRecord) (found sealedRecord, err error) {
+	if last.own() {
+		return s.inherit(ctx, last.at)
+	}
+	var both [2]sealedRecord
+	err = task.Each(len(both), func(i int) (err error) {
+		both[i], err = s.inherit(ctx, last.at)
+		return err
+	})
+	if both[0].same(last) {
+		return both[1], err
+	}
+	return both[0], err
 }
 
 func (found sealedRecord) same(other sealedRecord) bool {

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"net/http"
 	"net/url"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -212,4 +213,12 @@ func approvedClients(person *testbed.Browser) (revokeURLs []string) {
 		revokeURLs = append(revokeURLs, c.RevokeURL)
 	}
 	return revokeURLs
+}
+
+// awaitUse waits until a refresh has been copied into the person's record, which nobody else waits for.
+func awaitUse(g *gateway, actor string) {
+	assert.Eventually(g.t, "the record has the refresh", func() bool {
+		approvals := assert.Must(person.Part.In(g.personOf(actor).Record)).Approvals
+		return slices.ContainsFunc(approvals, func(a person.Approval) bool { return time.Since(a.Rotated) < time.Hour })
+	})
 }

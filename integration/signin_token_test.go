@@ -82,6 +82,7 @@ func TestGatewayTokenGuards(t *testing.T) {
 	for range 2 { // a client in use does not expire
 		ageApprovals(w.gateway, "alice", 89*24*time.Hour)
 		c.keep(c.renew()).actsAs("alice")
+		awaitUse(w.gateway, "alice")
 	}
 	ageApprovals(w.gateway, "alice", 91*24*time.Hour)
 	isOAuthError(t, c.renew(), http.StatusBadRequest, "invalid_grant")
@@ -378,10 +379,7 @@ func TestTheDaysFirstRefreshCountsAsUse(t *testing.T) {
 	client := signedInClient(t, w.gateway, w.person("alice"), "demo")
 	ageApprovals(w.gateway, "alice", 89*24*time.Hour)
 	client.keep(client.renew())
-	assert.Eventually(t, "the record has the refresh", func() bool {
-		a := assert.Must(person.Part.In(w.personOf("alice").Record)).Approvals[0]
-		return a.Serial == 2 && time.Since(a.Rotated) < time.Hour
-	})
+	awaitUse(w.gateway, "alice")
 	assert.Equal(t, "counts stored", len(w.glob(storageRoot+"/*/*/*/*.count")), 1)
 	answers(t, client.post("revoke", "token", client.refresh), http.StatusOK)
 	assert.Equal(t, "counts left", len(w.glob(storageRoot+"/*/*/*/*.count")), 0)

@@ -43,28 +43,31 @@ func (c Connection) Accepted(cred *Credential) {
 	}
 }
 
-// AskToConnect returns the error for a call of the MCP method that was
-// challenged because cred had no token.
-func (c Connection) AskToConnect(ctx context.Context, cred *Credential, method string, challenge oauth.Challenge) error {
+// AskToConnect returns the error for a call of the MCP method that was challenged
+// because cred had no token. If it finds that there is one after all, it returns that instead.
+func (c Connection) AskToConnect(ctx context.Context, cred *Credential, method string, challenge oauth.Challenge) (*Credential, error) {
 	// A server that challenges the handshake will challenge the login's probe too.
 	// One that challenges only some calls may not, so its challenge is kept.
 	keep := &challenge
 	if method == "" || method == "initialize" || method == "server/discover" || !cred.absence.wantsChallenge {
 		keep = nil
 	}
-	if cred.refused.Store(true); keep != nil || cred.absence.wantsMark {
-		c.noteAbsence(ctx, cred, keep)
+	if cred.refused.Store(true); (keep != nil || cred.absence.wantsMark) && c.noteAbsence(ctx, cred, keep) {
+		c.manager.Memory.forget(c.ID)
+		if next, err := c.Credential(ctx); err != nil || next.HasToken() {
+			return next, err
+		}
 	}
-	return c.notConnected("")
+	return nil, c.notConnected("")
 }
 
 // noteAbsence marks the session and keeps the challenge, which may be nil. If
-// that fails, the next request tries again.
-func (c Connection) noteAbsence(ctx context.Context, cred *Credential, challenge *oauth.Challenge) {
+// that fails, the next request tries again. It reports whether it has met a login.
+func (c Connection) noteAbsence(ctx context.Context, cred *Credential, challenge *oauth.Challenge) (loggedIn bool) {
 	edit := func(ses *Session) error {
 		a := c.absenceIn(ses, cred.generation)
 		keep := a.wantsChallenge && challenge != nil
-		if !keep && !a.wantsMark {
+		if !keep && !a.wantsMark || ses.LoginID != "" {
 			return record.ErrNoChange
 		}
 		if ses.Awaited = ses.Awaited || a.wantsMark; keep {
@@ -73,13 +76,14 @@ func (c Connection) noteAbsence(ctx context.Context, cred *Credential, challenge
 		}
 		return nil
 	}
-	_, _ = c.manager.Memory.edits.Run(ctx, fmt.Sprint(c.ID, "absence", challenge != nil), func() (any, error) {
+	loggedIn, _ = c.manager.Memory.absenceEdits.Run(ctx, fmt.Sprint(c.ID, challenge != nil), func() (bool, error) {
 		c.manager.Tasks.Begin() // or an exit would leave the lease in the way of the login
 		defer c.manager.Tasks.End()
 		ses, err := Part.Change(context.Background(), c.manager.Store, c.ID, edit)
 		if err == nil && ses.LoginID == "" {
 			c.rememberSaved(&ses, cred.generation, cred.stamp).refused.Store(cred.refused.Load())
 		}
-		return nil, err
+		return ses.LoginID != "", err
 	})
+	return loggedIn
 }

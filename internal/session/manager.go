@@ -26,8 +26,8 @@ type Manager struct {
 type Memory struct {
 	tokens, absences record.Cache[record.ID, *Credential] // apart, so that absences push out no token
 	refreshes        task.Shared[*Credential]
-	edits            task.Shared[any] // that many callers would make alike
-	paces            sync.Map         // by server name
+	absenceEdits     task.Shared[bool]
+	paces            sync.Map // by server name
 }
 
 // NewMemory returns an empty memory.
