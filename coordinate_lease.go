@@ -215,12 +215,15 @@ func (s *store) split(at position, withLease, withClaim func() error) (won *leas
 	err = task.Together(withClaim, func() error {
 		return retry(ctx, func() (err error) {
 			attempts++
-			if claim, err = s.loadOnce(ctx, at.claimKey()); err == nil && claim == nil && attempts == 1 {
-				return errHidden // or it is gone because the record has moved on
+			if claim, err = s.loadOnce(ctx, at.claimKey()); err == nil && claim == nil {
+				return errHidden
 			}
 			return err
 		})
 	})
+	if errors.Is(err, errHidden) { // then it is gone because the record has moved on
+		return nil, false, nil
+	}
 	if err != nil || !bytes.Equal(claim, me) {
 		return nil, false, err
 	}

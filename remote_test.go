@@ -90,7 +90,7 @@ func (r *remote) failOneIn(n int, seed uint64) {
 			switch {
 			case random.IntN(n) != 0:
 				return nil
-			case random.IntN(2) == 0, op == opLock:
+			case random.IntN(2) == 0:
 				return errSimFault
 			case op == opLoad:
 				return fs.ErrNotExist

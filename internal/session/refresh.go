@@ -102,6 +102,8 @@ func (c Connection) checkRefresh(ses *Session, staleID string, rejected bool) er
 	switch token := g.Token(); {
 	case usable && ses.TokenID != staleID && !expired(token.Expiry, time.Now()):
 		return record.ErrNoChange
+	case ses.TokenID == "" && c.Server.GrantType.NeedsLogin(): // it is gone, unless the more careful read that follows finds it
+		return record.ErrNoChange
 	case !c.Server.GrantType.CanRenew(token):
 		return c.notConnected(ses.LoginID)
 	case c.manager.Tasks.Draining(): // the process might not live to save the new token
