@@ -67,11 +67,7 @@ func TestSoak(t *testing.T) {
 		}
 		stop()
 
-		// A restart leaves no connection or listener that an earlier config is about to close.
-		for _, n := range c.nodes {
-			c.check(n.Restart())
-		}
-		testbed.CloseIdleConnections()
+		testbed.CloseIdleConnections() // one that was busy during the last reload may be closing only now
 		for _, p := range s.people {
 			p.expect(p.call(c.nodes[0], rejectHeader, "last for "+p.browser.User))
 			p.expectServed(c.nodes...)

@@ -1,6 +1,7 @@
 package rig
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -8,6 +9,9 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"time"
+
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/testbed"
 )
 
 // Key is an encryption_key for tests, and OtherKey is one to rotate to.
@@ -52,11 +56,17 @@ func (c *Caddy) RestartFrom(binary string) error {
 }
 
 // Reload loads a Caddyfile, even an unchanged one. Later starts use it too.
+//
+// Caddy closes the old config's listeners in the background, and with them connections that are
+// idle or have just arrived. Reload waits for that, so the next request meets neither kind.
 func (c *Caddy) Reload(caddyfile string) error {
 	if err := c.write(caddyfile); err != nil {
 		return err
 	}
 	_, err := c.Run("reload", "--force")
+	// Even a refused config replaces the admin listener.
+	err = errors.Join(err, poll(10*time.Millisecond, func() error { return listensOnce(c.PID()) }))
+	testbed.CloseIdleConnections()
 	return err
 }
 

@@ -3,11 +3,11 @@ package rig_test
 import (
 	"fmt"
 	"io"
-	"net/http"
 	"testing"
 	"time"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/e2e/internal/rig"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/testbed"
 )
 
 func TestCaddyOnRedisObeysEveryControl(t *testing.T) {
@@ -18,7 +18,8 @@ func TestCaddyOnRedisObeysEveryControl(t *testing.T) {
 	expect := func(want string, within time.Duration) {
 		t.Helper()
 		var got []byte
-		client := http.Client{Timeout: within}
+		client := testbed.NewBrowser("", "").Client()
+		client.Timeout = within
 		if resp, err := client.Get("http://" + addr); err == nil {
 			got, _ = io.ReadAll(resp.Body)
 			rig.Check(t, resp.Body.Close())
