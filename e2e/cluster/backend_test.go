@@ -4,9 +4,11 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"io/fs"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -20,7 +22,7 @@ type backend struct {
 	another  func(*testing.T) *backend // one that has nothing in common with it
 
 	// These may be nil.
-	hiddenLocks func() ([]string, error) // those that are not among its keys
+	keys        func() ([]string, error) // and locks, read without Caddy
 	stallWrites func() error             // for two seconds
 }
 
@@ -50,7 +52,21 @@ func fileBackend(t *testing.T) *backend {
 		down:    func() error { return pointAt("no-folder") },
 		up:      func() error { return pointAt("folder") },
 		another: fileBackend,
+		keys:    func() ([]string, error) { return filesIn(filepath.Join(dir, "folder")) },
 	}
+}
+
+func filesIn(dir string) (names []string, err error) {
+	err = filepath.WalkDir(dir, func(name string, entry fs.DirEntry, err error) error {
+		if err == nil && !entry.IsDir() {
+			names = append(names, strings.TrimPrefix(name, dir))
+		}
+		if errors.Is(err, fs.ErrNotExist) { // it was deleted meanwhile
+			return nil
+		}
+		return err
+	})
+	return names, err
 }
 
 func redisBackend(t *testing.T) *backend {
@@ -59,25 +75,44 @@ func redisBackend(t *testing.T) *backend {
 		return exec.Command("redis-cli", append([]string{"-e", "-p", rig.Port(redis.Addr)}, args...)...)
 	}
 	return &backend{
-		option:  "storage redis " + redis.Addr,
-		down:    redis.Stop,
-		up:      redis.Start,
-		another: redisBackend,
-		hiddenLocks: func() ([]string, error) {
-			names, err := cli("keys", "lock:*").Output()
-			return strings.Fields(string(names)), err
-		},
+		option:      "storage redis " + redis.Addr,
+		down:        redis.Stop,
+		up:          redis.Start,
+		another:     redisBackend,
+		keys:        func() ([]string, error) { return wordsFrom(cli("keys", "*")) },
 		stallWrites: func() error { return cli("client", "pause", "2000", "write").Run() },
 	}
 }
 
 func ownBackend(*testing.T) *backend {
-	return &backend{
+	own := &backend{
 		option:  os.Getenv("MCP_OAUTH_STORAGE"),
 		down:    func() error { return runVariable("MCP_OAUTH_STORAGE_STOP") },
 		up:      func() error { return runVariable("MCP_OAUTH_STORAGE_START") },
 		another: fileBackend,
 	}
+	if command := os.Getenv("MCP_OAUTH_STORAGE_KEYS"); command != "" {
+		own.keys = func() ([]string, error) { return wordsFrom(exec.Command("sh", "-c", command)) }
+	}
+	return own
+}
+
+// stored names the gateway's keys and locks. It finds none in a backend that cannot show them.
+func (b *backend) stored() ([]string, error) {
+	if b.keys == nil {
+		return nil, nil
+	}
+	names, err := b.keys()
+	return slices.DeleteFunc(names, func(name string) bool { return !strings.Contains(name, "mcp_oauth") }), err
+}
+
+func wordsFrom(cmd *exec.Cmd) ([]string, error) {
+	cmd.Stderr = os.Stderr
+	output, err := cmd.Output()
+	if err != nil {
+		err = fmt.Errorf("%s: %w", cmd, err)
+	}
+	return strings.Fields(string(output)), err
 }
 
 func runVariable(name string) error {

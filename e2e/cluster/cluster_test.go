@@ -35,8 +35,9 @@ type cluster struct {
 	provider *testbed.Provider
 	upstream *testbed.Upstream
 
+	// Both are unique, which keeps apart the tests and runs that share a storage.
 	publicURL string // the load balancer's, whose part the tests play
-	tenant    string // keeps apart the tests that share a storage
+	tenant    string
 }
 
 // onClusters runs a test on a new cluster for each backend, side by side with all other tests.
@@ -59,9 +60,11 @@ func onClustersWith[Row any](t *testing.T, size int, rows map[string]Row, test f
 }
 
 func newCluster(t *testing.T, storage *backend, size int) *cluster {
-	c := &cluster{T: t, storage: storage, publicURL: "http://" + rig.Addr(), tenant: rand.Text()}
+	c := &cluster{T: t, storage: storage, tenant: rand.Text()}
+	c.publicURL = "http://" + rig.Addr() + "/" + c.tenant
 	c.provider = testbed.NewProvider(testbed.ProviderOptions{})
 	t.Cleanup(c.provider.Close)
+	c.provider.AddClient(machine)
 	c.upstream = testbed.NewUpstream(c.provider, testbed.UpstreamOptions{})
 	t.Cleanup(c.upstream.Close)
 	c.upstream.SetHandler(http.HandlerFunc(serveMCP))
@@ -71,9 +74,15 @@ func newCluster(t *testing.T, storage *backend, size int) *cluster {
 	return c
 }
 
+// neighbour is another gateway on the same storage, as earlier tests are on an operator's.
+func (c *cluster) neighbour() *cluster { return newCluster(c.T, c.storage, 1) }
+
 // serveMCP answers a call with the token's user, and a listener with the time, again and again.
 func serveMCP(w http.ResponseWriter, r *http.Request) {
 	if r.Method != http.MethodGet && r.Header.Get("Mcp-Method") != listenMethod {
+		if method, _ := testbed.MethodOf(r); method == "initialize" {
+			w.Header().Set(sessionHeader, serversSession)
+		}
 		w.Header().Set("Content-Type", "application/json")
 		fmt.Fprintf(w, `{"jsonrpc":"2.0","id":1,"result":{"content":[{"type":"text","text":%q}]}}`, testbed.GrantOf(r).User)
 		return

@@ -20,13 +20,14 @@
 //	}'
 //	export MCP_OAUTH_STORAGE_STOP='systemctl stop postgresql'
 //	export MCP_OAUTH_STORAGE_START='systemctl start postgresql'
+//	export MCP_OAUTH_STORAGE_KEYS='psql -At scratch -c "select key from certmagic_data"'
 //	go test -count=1 -timeout 30m ./cluster
 //
 // MCP_OAUTH_STORAGE is the storage option of a Caddyfile. Give it a store that nothing else uses:
 // the tests interrupt it and leave records in it. They then run one at a time, for about
 // ten minutes.
 //
-// The last two variables are shell commands that take the backend away and bring it back with its
-// data. Without them, add -skip Outage. Locks that a backend keeps outside its keys are not
-// checked for leftovers.
+// STOP and START are shell commands that take the backend away and bring it back with its data.
+// Without them, add -skip Outage. KEYS is a shell command that prints the names of the backend's
+// keys, and of any locks that it keeps elsewhere. Without it, storage is not checked for leftovers.
 package cluster

@@ -15,7 +15,7 @@ var transient = regexp.MustCompile(`lock|\.claim$|\.lease$`)
 func (c *cluster) awaitQuiet(old []string) (added []string) {
 	c.Helper()
 	c.eventually(func() error {
-		names, err := c.nodes[0].stored()
+		names, err := c.storage.stored()
 		added = slices.DeleteFunc(names, func(name string) bool { return slices.Contains(old, name) })
 		if left := slices.DeleteFunc(slices.Clone(added), func(name string) bool { return !transient.MatchString(name) }); len(left) > 0 {
 			return fmt.Errorf("left in storage: %q", left)
@@ -37,10 +37,12 @@ func TestNothingPilesUp(t *testing.T) {
 		for i := range people {
 			regulars = append(regulars, c.connected(fmt.Sprint("person", i)))
 		}
-		before, err := c.nodes[0].stored()
+		before, err := c.storage.stored()
 		c.check(err)
-		if len(before) < people {
-			c.Fatalf("`caddy storage export` lists only %q", before)
+		if c.storage.keys == nil {
+			c.Log("set MCP_OAUTH_STORAGE_KEYS to check the storage too, and not only the nodes")
+		} else if len(before) < people {
+			c.Fatalf("the storage shows only the keys %q", before)
 		}
 
 		for round := range rounds {

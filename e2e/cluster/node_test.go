@@ -1,24 +1,22 @@
 package cluster
 
 import (
-	"archive/tar"
-	"errors"
 	"fmt"
-	"io"
 	"net"
-	"os"
-	"path/filepath"
 	"regexp"
-	"slices"
 	"strings"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/e2e/internal/rig"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/testbed"
 )
 
 const (
 	oldKey = rig.Key
 	newKey = rig.OtherKey
 )
+
+// machine is the configured client of the server with that name.
+var machine = testbed.Client{ID: "machine", Secret: "for-tests-only"}
 
 // node is one Caddy process. Its settings take effect with the next reload.
 type node struct {
@@ -27,6 +25,7 @@ type node struct {
 	site    string // host and port
 	storage *backend
 	keys    string
+	extra   string // further lines for mcp_oauth
 }
 
 func (c *cluster) startNode() *node {
@@ -50,9 +49,25 @@ func (n *node) caddyfile() string {
 			encryption_key %s
 			tenant %s
 			actor {header.X-User}
-			server demo %s
+			authenticate {
+				vars signed_in yes
+			}
+			authorization_server
+			%s
+
+			server demo %[7]s
+			server team %[7]s {
+				shared alice
+			}
+			server machine %[7]s {
+				grant client_credentials
+				issuer %s
+				client_id %s
+				client_secret %s
+			}
 		}
-	}`, n.storage.option, rig.Port(n.site), n.c.publicURL, n.keys, n.c.tenant, n.c.upstream.Endpoint)
+	}`, n.storage.option, rig.Port(n.site), n.c.publicURL, n.keys, n.c.tenant, n.extra,
+		n.c.upstream.Endpoint, n.c.provider.Issuer, machine.ID, machine.Secret)
 }
 
 func (n *node) reload() {
@@ -65,6 +80,22 @@ func (c *cluster) reloadWithKeys(keys ...string) {
 	for _, n := range c.nodes {
 		n.keys = strings.Join(keys, " ")
 		n.reload()
+	}
+}
+
+func (c *cluster) reloadWithExtra(lines string) {
+	c.Helper()
+	for _, n := range c.nodes {
+		n.extra = lines
+		n.reload()
+	}
+}
+
+// restart leaves the nodes nothing but what is in storage.
+func (c *cluster) restart() {
+	c.Helper()
+	for _, n := range c.nodes {
+		c.check(n.Restart())
 	}
 }
 
@@ -112,30 +143,4 @@ func (c *cluster) total(metric string) (sum int) {
 		sum += n.metric(metric)
 	}
 	return sum
-}
-
-// stored names the gateway's keys and locks in the node's storage.
-func (n *node) stored() (names []string, err error) {
-	path := filepath.Join(n.Dir, "export.tar")
-	if _, err := n.Run("storage", "export", "--config", "Caddyfile", "--output", path); err != nil {
-		return nil, err
-	}
-	file, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer file.Close()
-	if n.storage.hiddenLocks != nil {
-		names, err = n.storage.hiddenLocks()
-	}
-	for archive := tar.NewReader(file); err == nil; {
-		var entry *tar.Header
-		if entry, err = archive.Next(); err == nil {
-			names = append(names, entry.Name)
-		}
-	}
-	if !errors.Is(err, io.EOF) {
-		return nil, err
-	}
-	return slices.DeleteFunc(names, func(name string) bool { return !strings.Contains(name, "mcp_oauth") }), nil
 }

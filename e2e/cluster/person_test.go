@@ -29,6 +29,7 @@ const (
 type person struct {
 	c       *cluster
 	browser *testbed.Browser
+	server  string // the name of the connection that they use
 }
 
 func (c *cluster) person(name string) *person {
@@ -36,15 +37,19 @@ func (c *cluster) person(name string) *person {
 	browser.Timeout = patience
 	browser.Header.Set("X-User", name)
 	browser.Header.Set("Connection", "close") // a reload closes idle connections under a client's feet
-	return &person{c, browser}
+	return &person{c, browser, "demo"}
 }
 
 // connected returns a person whose token every node has cached.
 func (c *cluster) connected(name string) *person {
 	c.Helper()
-	p := c.person(name)
-	p.connect(c.nodes[0])
-	p.expectServed(c.nodes...)
+	return c.person(name).connected()
+}
+
+func (p *person) connected() *person {
+	p.c.Helper()
+	p.connect(p.c.nodes[0])
+	p.expectServed(p.c.nodes...)
 	return p
 }
 
@@ -52,15 +57,20 @@ func (c *cluster) connected(name string) *person {
 func (p *person) as(user string) *person {
 	browser := *p.browser
 	browser.User = user
-	return &person{p.c, &browser}
+	return &person{p.c, &browser, p.server}
 }
+
+// at is the same person at another server, or with a further account.
+func (p *person) at(server string) *person { return &person{p.c, p.browser, server} }
+
+func (p *person) mcpPath() string { return "/mcp/" + p.server }
 
 func (p *person) via(n *node) *testbed.Browser { return p.browser.Via("http://" + n.site) }
 
 // beginLogin returns the callback URL, unopened.
 func (p *person) beginLogin(n *node) string {
 	p.c.Helper()
-	callback, err := p.via(n).UntilCallback(connectPath)
+	callback, err := p.via(n).UntilCallback("/oauth/mcp/connect/" + p.server)
 	p.c.check(err)
 	return callback
 }
@@ -72,7 +82,7 @@ func (p *person) connect(n *node) {
 
 func (p *person) disconnect(n *node) {
 	p.c.Helper()
-	p.expectStatus(n, http.MethodPost, disconnectPath, http.StatusNoContent)
+	p.expectStatus(n, http.MethodPost, "/oauth/mcp/disconnect/"+p.server, http.StatusNoContent)
 }
 
 func (p *person) expectStatus(n *node, method, address string, want int) {
@@ -115,7 +125,7 @@ func (p *person) open(n *node, method, address string) outcome {
 }
 
 func (p *person) call(n *node, headers ...string) outcome {
-	reply, err := p.via(n).CallRaw(mcpPath, whoami, headers...)
+	reply, err := p.via(n).CallRaw(p.mcpPath(), whoami, headers...)
 	return outcome{reply, err}
 }
 
@@ -176,6 +186,15 @@ func (p *person) expectServed(nodes ...*node) {
 	}
 }
 
+func (p *person) expectRefused(status int, headers ...string) {
+	p.c.Helper()
+	for _, n := range p.c.nodes {
+		if got := p.call(n, headers...); got.status() != status {
+			p.c.Fatalf("got %v, want %d", got, status)
+		}
+	}
+}
+
 func (p *person) awaitServed(n *node) {
 	p.c.Helper()
 	p.c.eventually(func() error {
@@ -211,13 +230,13 @@ type stream struct {
 
 func (p *person) listen(n *node) *stream {
 	p.c.Helper()
-	return p.openStream(n, p.request(p.c.Context(), http.MethodGet, mcpPath, ""))
+	return p.openStream(n, p.request(p.c.Context(), http.MethodGet, p.mcpPath(), ""))
 }
 
 // subscribe is how a client listens from protocol revision 2026-07-28 on.
 func (p *person) subscribe(n *node) *stream {
 	p.c.Helper()
-	request := p.request(p.c.Context(), http.MethodPost, mcpPath, `{"jsonrpc":"2.0","id":1,"method":"`+listenMethod+`"}`)
+	request := p.request(p.c.Context(), http.MethodPost, p.mcpPath(), `{"jsonrpc":"2.0","id":1,"method":"`+listenMethod+`"}`)
 	request.Header.Set("Mcp-Method", listenMethod)
 	return p.openStream(n, request)
 }

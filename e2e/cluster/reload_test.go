@@ -135,7 +135,7 @@ func TestRefreshStaysWithItsStorage(t *testing.T) {
 		moved.moveTo(c.storage.another(c.T))
 		gate.release()
 		time.Sleep(moment)
-		names, err := moved.stored()
+		names, err := moved.storage.stored()
 		c.check(err)
 		if len(names) > 0 {
 			c.Fatalf("the new storage holds %q", names)
