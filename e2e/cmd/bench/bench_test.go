@@ -11,7 +11,7 @@ import (
 
 // The figures mean nothing at this scale, but every reply is checked as in a real run.
 func TestEveryRowRunsToItsEnd(t *testing.T) {
-	w := newWorld(t, options{rounds: 1, round: 20 * time.Millisecond, scale: 0.01, ram: t.TempDir()})
+	w := newWorld(t, options{rounds: 1, round: 20 * time.Millisecond, delay: time.Millisecond, scale: 0.01, ram: t.TempDir()})
 	for _, r := range rows {
 		judged := w.met + w.missed
 		if !w.run(r) || w.met+w.missed == judged {

@@ -9,6 +9,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"strconv"
 	"time"
 )
 
@@ -17,6 +18,8 @@ const patience = time.Minute
 
 // caller is a person, and the header that says so to a proxy.
 type caller struct{ user, header, value string }
+
+func (c caller) servedAs(user string) caller { return caller{user, c.header, c.value} }
 
 // client is one HTTP/1.1 connection that repeats one kind of work, with none of http.Client's goroutines.
 type client struct {
@@ -33,9 +36,15 @@ type client struct {
 // errWrongPerson is never forgiven.
 var errWrongPerson = errors.New("the reply is not for this caller")
 
+// retryLater is a 503 that says when to come back.
+type retryLater struct {
+	error
+	after time.Duration
+}
+
 func newClient(to *proxy, w work) *client {
 	head := fmt.Appendf(nil, "POST %s HTTP/1.1\r\nHost: %s\r\nAccept: application/json, text/event-stream\r\nContent-Type: application/json\r\n"+
-		"Content-Length: %d\r\nMcp-Protocol-Version: 2025-11-25\r\n%s: %s\r\n", mcpPath, to.addr, len(w.body), replyHeader, w.asks.name)
+		"Content-Length: %d\r\nMcp-Protocol-Version: 2025-11-25\r\n%s: %s\r\n", w.path, to.addr, len(w.body), replyHeader, w.asks.name)
 	if to.process == nil {
 		head = append(head, directHeader+": 1\r\n"...)
 	}
@@ -108,7 +117,11 @@ func (c *client) receive(user string) error {
 	length, err := io.ReadFull(resp.Body, start)
 	if resp.StatusCode != http.StatusOK || err == nil && !bytes.HasPrefix(start, want.head) {
 		rest, _ := io.ReadAll(io.LimitReader(resp.Body, 400))
-		return fmt.Errorf("%s: %s%s", resp.Status, start[:length], rest)
+		err = fmt.Errorf("%s: %s%s", resp.Status, start[:length], rest)
+		if seconds, _ := strconv.Atoi(resp.Header.Get("Retry-After")); resp.StatusCode == http.StatusServiceUnavailable && seconds > 0 {
+			return retryLater{err, time.Duration(seconds) * time.Second}
+		}
+		return err
 	}
 	if got := start[len(want.head):]; err == nil && string(got) != user {
 		return fmt.Errorf("%w: %s got that of %s", errWrongPerson, user, got)

@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"errors"
 	"time"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/testbed"
@@ -17,8 +16,10 @@ const (
 
 // shortenTokens has the provider say that new tokens last for shortLife. They stay good for longer,
 // so that a request that was held up is not rejected as well.
-func (b *bench) shortenTokens() {
-	b.Cleanup(b.provider.Intercept(testbed.TokenPath, testbed.EditJSON(func(doc map[string]any) { doc["expires_in"] = shortLife.Seconds() })))
+func (b *bench) shortenTokens() { b.Cleanup(b.claimLifetime(shortLife)) }
+
+func (w *world) claimLifetime(life time.Duration) (undo func()) {
+	return w.provider.Intercept(testbed.TokenPath, testbed.EditJSON(func(doc map[string]any) { doc["expires_in"] = life.Seconds() }))
 }
 
 // expiring is a burst of requests whose tokens have run out.
@@ -56,11 +57,9 @@ func (b *bench) refreshed(e *expiring, meanwhile func(context.Context) sample) s
 	s := meanwhile(ctx)
 	o := <-done
 	s[slowest], s[failures], s[refreshes] = ms(o.elapsed), float64(o.failed), float64(b.provider.Counts().Refreshes-before)
-	if errors.Is(o.err, errWrongPerson) || s[refreshes] == 0 {
-		b.Fatalf("after %g refreshes: %v", s[refreshes], o.err)
+	if s[refreshes] == 0 {
+		b.Fatalf("no token was refreshed: %v", o.err)
 	}
-	if o.err != nil {
-		b.Logf("%d requests on expired tokens failed: %v", o.failed, o.err)
-	}
+	b.tolerate(o)
 	return s
 }

@@ -18,10 +18,14 @@ type setup struct {
 	keys    string
 	signIn  bool   // it issues gateway tokens
 	rules   string // for the server
-	servers int    // in all
+	servers int    // of the usual kind
+	extra   string // further lines
 }
 
 func files(dir string) string { return fmt.Sprintf("file_system %q", dir) }
+
+// These servers exist on a site only.
+const sharedServer, openServer = "team", "open"
 
 func serverName(i int) string {
 	if i == 0 {
@@ -35,6 +39,7 @@ func (w *world) startGateway(t rig.T, b build, s setup) *proxy {
 		"public_url " + w.publicURL,
 		"encryption_key " + cmp.Or(s.keys, rig.Key),
 		"actor {header." + userHeader + "}",
+		s.extra,
 		"storage counted " + cmp.Or(s.storage, files(t.TempDir())),
 	}
 	if s.signIn {

@@ -57,6 +57,15 @@ func (o *outcome) add(took time.Duration, err error) {
 	o.failed, o.err = o.failed+1, cmp.Or(o.err, err)
 }
 
+// tolerate logs failures, which a target then judges.
+func (b *bench) tolerate(o *outcome) {
+	if errors.Is(o.err, errWrongPerson) {
+		b.check(o.err)
+	} else if o.err != nil {
+		b.Logf("%d requests failed: %v", o.failed, o.err)
+	}
+}
+
 // connect opens new connections before the clock starts: a proxy may have closed idle ones.
 func (l *load) connect() (err error) {
 	for _, c := range l.clients {

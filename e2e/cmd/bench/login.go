@@ -4,12 +4,12 @@ import (
 	"context"
 	"fmt"
 	"net/http"
-	"net/url"
+	"strings"
 	"time"
 
-	"golang.org/x/oauth2"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/caddymcpoauth/caddy-mcp-oauth/e2e/internal/rig"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/testbed"
 )
 
@@ -59,12 +59,31 @@ func (w *world) connect(gateway *proxy, people ...caller) error {
 }
 
 func (b *bench) connectNew(gateway *proxy, n int) []caller {
-	people := make([]caller, n)
-	for i := range people {
-		people[i] = b.newPerson()
-	}
+	people := several(n, b.newPerson)
 	b.check(b.connect(gateway, people...))
 	return people
+}
+
+func several(n int, next func() caller) []caller {
+	people := make([]caller, n)
+	for i := range people {
+		people[i] = next()
+	}
+	return people
+}
+
+func disconnect(browser *testbed.Browser, server string) error {
+	_, err := visit(browser, http.MethodPost, "/oauth/mcp/disconnect/"+server, http.StatusNoContent)
+	return err
+}
+
+// showPage opens the connections page, which must hold a link.
+func showPage(browser *testbed.Browser, link string) error {
+	page, err := visit(browser, http.MethodGet, "/oauth/mcp/", http.StatusOK)
+	if err == nil && !strings.Contains(page.Body, link) {
+		err = fmt.Errorf("the connections page lacks %s", link)
+	}
+	return err
 }
 
 // inParallel stops at the first error.
@@ -78,27 +97,12 @@ func inParallel(n int, do func(int) error) error {
 }
 
 // signIn gets a gateway token as an MCP client does, and returns it with a way to refresh it.
-func (b *bench) signIn(gateway *proxy, who caller) (bearer caller, refresh func()) {
-	browser, anonymous := b.browser(gateway, who), testbed.NewBrowser(b.publicURL, "").Via(gateway.origin())
-	page, err := anonymous.Do(http.MethodPost, "/oauth/mcp/register",
-		fmt.Sprintf(`{"redirect_uris":[%q],"token_endpoint_auth_method":"none","grant_types":["authorization_code","refresh_token"]}`, testbed.ClientRedirectURI),
-		"Content-Type", "application/json")
+func (b *bench) signIn(gateway *proxy, who caller) (bearer caller, refresh func() error) {
+	client := testbed.NewBrowser(b.publicURL, "").Via(gateway.origin())
+	approval, err := rig.Approve(b.browser(gateway, who), client, mcpPath)
 	b.check(err)
-	var client testbed.Client
-	b.check(page.JSON(&client))
-	config := oauth2.Config{ClientID: client.ID, RedirectURL: testbed.ClientRedirectURI, Endpoint: oauth2.Endpoint{
-		AuthURL: b.publicURL + "/oauth/mcp/authorize", TokenURL: b.publicURL + "/oauth/mcp/token", AuthStyle: oauth2.AuthStyleInParams,
-	}}
-	verifier, resource := oauth2.GenerateVerifier(), oauth2.SetAuthURLParam("resource", b.publicURL+mcpPath)
-	address, err := browser.Until(config.AuthCodeURL("state", oauth2.S256ChallengeOption(verifier), resource), testbed.ClientRedirectURI)
-	b.check(err)
-	answer, err := url.Parse(address)
-	b.check(err)
-	ctx := context.WithValue(context.Background(), oauth2.HTTPClient, anonymous.Client())
-	token, err := config.Exchange(ctx, answer.Query().Get("code"), oauth2.VerifierOption(verifier), resource)
-	b.check(err)
-	return caller{who.user, "Authorization", "Bearer " + token.AccessToken}, func() {
-		token, err = config.TokenSource(ctx, &oauth2.Token{RefreshToken: token.RefreshToken}).Token()
-		b.check(err)
+	return caller{who.user, "Authorization", "Bearer " + approval.AccessToken}, func() (err error) {
+		approval, err = approval.Refresh(client)
+		return err
 	}
 }

@@ -35,13 +35,15 @@ var rows = []row{
 	{"expiry", "Sessions that expire together", expiryRow},
 	{"cluster", "One expired token on three nodes", clusterRow},
 	{"cold", "Cold start", coldRow},
+	{"remote", "Operations on remote storage", remoteRow},
+	{"overload", "Remote storage under overload and faults", overloadRow},
 	{"people", "Many connected people", peopleRow},
 	{"admin", "Logins, pages and upkeep", adminRow},
 }
 
 type options struct {
 	rounds           int
-	round            time.Duration
+	round, delay     time.Duration
 	scale            float64
 	gateway, against string
 	profiles, ram    string
@@ -56,6 +58,7 @@ func main() {
 	list := flag.String("rows", strings.Join(names, ","), "the rows to run")
 	flag.IntVar(&o.rounds, "rounds", 7, "rounds for each contender")
 	flag.DurationVar(&o.round, "round", time.Second, "the length of a round")
+	flag.DurationVar(&o.delay, "delay", 100*time.Millisecond, "the time of a call to slow storage; brisk storage takes a fifth of it")
 	flag.Float64Var(&o.scale, "scale", 1, "multiplies the numbers of people, streams and concurrent refreshes")
 	flag.StringVar(&o.gateway, "gateway", "", "a `binary` of ./cmd/bench/caddy to measure (default: built now)")
 	flag.StringVar(&o.against, "against", "", "a second such `binary`, to measure in the same rounds")
@@ -70,8 +73,8 @@ func main() {
 			usage("there is no row %q; the rows are %s", name, strings.Join(names, ", "))
 		}
 	}
-	if flag.NArg() > 0 || o.rounds < 1 || o.round < 10*time.Millisecond || !(o.scale > 0) {
-		usage("bench takes only flags: -rounds of at least 1, -round of at least 10ms, and -scale above 0")
+	if flag.NArg() > 0 || o.rounds < 1 || o.round < 10*time.Millisecond || o.delay < time.Millisecond || !(o.scale > 0) {
+		usage("bench takes only flags: -rounds of at least 1, -round of at least 10ms, -delay of at least 1ms, and -scale above 0")
 	}
 	rig.Main(func(t rig.T) {
 		w := newWorld(t, o)

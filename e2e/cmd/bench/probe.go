@@ -60,7 +60,10 @@ func (b *bench) growth(p *proxy, n int, grow func()) sample {
 	return s
 }
 
-func (b *bench) storageCalls(p *proxy) (counts struct{ Calls, Lists float64 }) {
+// storageCounts has the listings and the polls of the bell among its calls. Busy are those under way.
+type storageCounts struct{ Calls, Lists, Polls, Busy float64 }
+
+func (b *bench) storageCalls(p *proxy) (counts storageCounts) {
 	if p.counted {
 		b.ask(p, "/bench/storage", &counts)
 	}

@@ -97,6 +97,10 @@ func (b *bench) figureAtMost(m metric, c *contender, limit float64) {
 	b.atMost(fmt.Sprintf("%s: %s", m, c.name), c.result[m], limit)
 }
 
+func (b *bench) figureAtLeast(m metric, c *contender, limit float64) {
+	b.atLeast(fmt.Sprintf("%s: %s", m, c.name), c.result[m], limit)
+}
+
 // within holds both the rate and the CPU to a fraction of base's.
 func (b *bench) within(fraction float64, c, base *contender) {
 	b.ratioAtLeast(rate, c, base, 1-fraction)

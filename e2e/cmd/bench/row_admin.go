@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"net/http"
 	"net/url"
-	"strings"
 	"time"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/e2e/internal/rig"
@@ -67,19 +66,14 @@ func (b *bench) visitRound(p *proxy, servers int) func() sample {
 		b.check(err)
 	}
 	_, refresh := b.signIn(p, regular)
-	showPage := func() {
-		page, err := visit(browser, http.MethodGet, "/oauth/mcp/", http.StatusOK)
-		b.check(err)
-		if last := "/oauth/mcp/disconnect/" + serverName(servers-1); !strings.Contains(page.Body, last) {
-			b.Fatalf("the connections page lacks %s", last)
-		}
-	}
+	refreshToken := func() { b.check(refresh()) }
+	openPage := func() { b.check(showPage(browser, "/oauth/mcp/disconnect/"+serverName(servers-1))) }
 	return func() sample {
 		times, s := map[metric][]time.Duration{}, sample{}
 		for range repeats {
 			took, err := login(b.browser(p, b.newPerson()), serverName(0))
 			b.check(err)
-			for m, d := range map[metric]time.Duration{connectTime: took[0], callbackTime: took[2], tokenTime: timeOf(refresh), pageTime: timeOf(showPage)} {
+			for m, d := range map[metric]time.Duration{connectTime: took[0], callbackTime: took[2], tokenTime: timeOf(refreshToken), pageTime: timeOf(openPage)} {
 				times[m] = append(times[m], d)
 				s[m] = ms(quantile(times[m], 0.5))
 			}

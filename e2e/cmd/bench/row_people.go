@@ -5,7 +5,6 @@ import (
 	"crypto/rand"
 	"fmt"
 	"maps"
-	"net/http"
 	"os/exec"
 	"strings"
 	"time"
@@ -72,7 +71,7 @@ func (w *world) disconnectEachSecond(ctx context.Context, gateway *proxy) error 
 			who := w.newPerson()
 			err := w.connect(gateway, who)
 			if err == nil {
-				_, err = visit(w.browser(gateway, who), http.MethodPost, "/oauth/mcp/disconnect/"+serverName(0), http.StatusNoContent)
+				err = disconnect(w.browser(gateway, who), serverName(0))
 			}
 			return err
 		})

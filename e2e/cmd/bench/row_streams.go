@@ -47,7 +47,7 @@ func (b *bench) streamRound(start starter, n int) sample {
 	ctx, cancel := context.WithCancel(context.Background())
 	transport := b.certificate.Transport()
 	transport.ForceAttemptHTTP2, transport.DisableCompression, transport.ResponseHeaderTimeout = true, true, patience
-	l := &listeners{client: http.Client{Transport: transport}, address: p.origin() + mcpPath, who: who, events: make(chan event, n+1)}
+	l := &listeners{client: &http.Client{Transport: transport}, address: p.origin() + mcpPath, who: who, events: make(chan event, n+1)}
 	defer func() {
 		cancel()
 		l.readers.Wait()
@@ -88,7 +88,7 @@ func (b *bench) sendEvents(l *listeners) (delays []time.Duration) {
 
 // listeners are the open streams of one caller.
 type listeners struct {
-	client  http.Client
+	client  *http.Client
 	address string
 	who     caller
 	events  chan event // has room for every stream's last word

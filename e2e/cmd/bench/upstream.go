@@ -18,6 +18,8 @@ import (
 const (
 	// mcpPath is the same on the upstream and on every proxy, so that none has to rewrite it.
 	mcpPath = "/mcp/bench"
+	// openPath needs no sign-in, and serves everyone as anonymous.
+	openPath, anonymous = "/open", "anonymous"
 	// profilePath is where oauth2-proxy learns who has signed in.
 	profilePath = "/profile"
 	// directHeader excuses the load generator from HTTP/2, which proxies must use over TLS.
@@ -54,6 +56,9 @@ func (u *upstream) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		token = r.Header.Get("X-Forwarded-Access-Token")
 	}
 	grant, known := u.provider.Lookup(token)
+	if r.URL.Path == openPath {
+		grant.User, known = anonymous, true
+	}
 	canned := replies[r.Header.Get(replyHeader)]
 	switch {
 	case r.URL.Path == testbed.ResourceMetadataPath:
@@ -76,6 +81,7 @@ func (u *upstream) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 
 // write leaves errors for the caller to notice.
 func (r *reply) write(w http.ResponseWriter, user string) {
+	time.Sleep(r.delay)
 	if r.last == nil {
 		w.Header().Set("Content-Type", "application/json")
 		w.Header().Set("Content-Length", strconv.Itoa(r.length(user)))

@@ -3,10 +3,12 @@ package main
 import (
 	"fmt"
 	"strings"
+	"time"
 )
 
 // work is one kind of request, and the reply that it must get.
 type work struct {
+	path   string
 	method string
 	body   string
 	asks   *reply // of the upstream
@@ -19,13 +21,23 @@ var (
 	upload    = toolCall(1<<20, smallCall.asks)
 	download  = toolCall(1<<10, toolResult("large", 10<<20))
 	toolLists = map[int]work{100: toolList(100), 1000: toolList(1000), 10000: toolList(10000)}
+
+	openCall     = smallCall.at(openServer)
+	slowOpenCall = toolCall(1<<10, delayed(toolResult("slow", 1<<10))).at(openServer)
 )
+
+// at is the same work for another of the gateway's servers.
+func (w work) at(server string) work {
+	w.path = "/mcp/" + server
+	return w
+}
 
 // reply is a canned body, with the name of the token's holder between head and tail.
 type reply struct {
 	name       string
 	head, tail []byte
 	last       []byte // if set, the reply is a stream, and this follows after a flush
+	delay      time.Duration
 }
 
 // replyHeader names the reply that a request wants.
@@ -44,6 +56,11 @@ func toolResult(name string, size int) *reply {
 	return newReply(name, `"content":[{"type":"text","text":"`+prose(size-100)+`"}]`)
 }
 
+func delayed(r *reply) *reply {
+	r.delay = time.Second
+	return r
+}
+
 // asEvents makes r two events: progress, then the result.
 func asEvents(r *reply) *reply {
 	r.last = fmt.Appendf(nil, "event: message\ndata: %s%s\n\n", r.head, r.tail)
@@ -54,7 +71,7 @@ func asEvents(r *reply) *reply {
 
 func toolCall(size int, r *reply) work {
 	body := `{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"read_item","arguments":{"text":"` + prose(size-100) + `"}}}`
-	return work{"tools/call", body, r, r}
+	return work{mcpPath, "tools/call", body, r, r}
 }
 
 // toolRules cut every second tool out of a toolList.
@@ -72,7 +89,7 @@ func toolList(n int) work {
 	list := func(name string, tools []string) *reply {
 		return newReply(fmt.Sprint(name, n), `"tools":[`+strings.Join(tools, ",")+`]`)
 	}
-	return work{"tools/list", `{"jsonrpc":"2.0","id":1,"method":"tools/list"}`, list("all", all), list("allowed", allowed)}
+	return work{mcpPath, "tools/list", `{"jsonrpc":"2.0","id":1,"method":"tools/list"}`, list("all", all), list("allowed", allowed)}
 }
 
 func prose(size int) string {

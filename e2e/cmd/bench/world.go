@@ -89,9 +89,7 @@ func (w *world) run(r row) bool {
 	var work sync.WaitGroup
 	work.Go(func() { r.run(b) })
 	work.Wait()
-	for _, cleanup := range slices.Backward(b.cleanups) {
-		cleanup()
-	}
+	b.cleanUpFrom(0)
 	b.printTargets()
 	b.Logf("%s took %.0f s", r.name, time.Since(begun).Seconds())
 	return !b.Failed()
@@ -101,6 +99,13 @@ func (b *bench) Cleanup(f func()) {
 	once := sync.OnceFunc(f)
 	b.cleanups = append(b.cleanups, once)
 	b.T.Cleanup(once) // for an interrupt
+}
+
+// cleanUpFrom ends what was started since the row had that many clean-ups.
+func (b *bench) cleanUpFrom(first int) {
+	for _, cleanup := range slices.Backward(b.cleanups[first:]) {
+		cleanup()
+	}
 }
 
 func (b *bench) Failed() bool { return b.failed.Load() }

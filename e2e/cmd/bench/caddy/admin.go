@@ -20,9 +20,8 @@ func (admin) CaddyModule() caddy.ModuleInfo {
 func (admin) Routes() []caddy.AdminRoute {
 	return []caddy.AdminRoute{
 		route("POST /bench/save", func(r *http.Request) (any, error) { return "saved", saveMemory(r.FormValue("dir")) }),
-		route("GET /bench/storage", func(*http.Request) (any, error) {
-			return map[string]int64{"calls": calls.Load(), "lists": lists.Load()}, nil
-		}),
+		route("POST /bench/network", func(r *http.Request) (any, error) { return "set", setNetwork(r.FormValue("setting")) }),
+		route("GET /bench/storage", func(*http.Request) (any, error) { return countsNow(), nil }),
 		route("GET /bench/live", func(*http.Request) (any, error) {
 			runtime.GC()
 			runtime.GC() // a sync.Pool outlasts one

@@ -1,9 +1,10 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
-	"sync/atomic"
+	"errors"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/caddyconfig"
@@ -13,10 +14,8 @@ import (
 
 func init() { caddy.RegisterModule(new(counted)) }
 
-// The process's storage calls, and the listings among them.
-var calls, lists atomic.Int64
-
-// counted passes every call on to another storage: "storage counted file_system /some/dir".
+// counted passes every call on to another storage, over the network if one is set:
+// "storage counted file_system /some/dir".
 type counted struct {
 	InnerRaw json.RawMessage `json:"inner" caddy:"namespace=caddy.storage inline_key=module"`
 
@@ -49,29 +48,61 @@ func (c *counted) Provision(ctx caddy.Context) error {
 
 func (c *counted) CertMagicStorage() (certmagic.Storage, error) { return c, nil }
 
-func (c *counted) call() certmagic.Storage {
-	calls.Add(1)
-	return c.inner
+// read makes a call that has no effect if it fails.
+func read[T any](ctx context.Context, method, key string, call func(context.Context, string) (T, error)) (result T, err error) {
+	defer begin(method, key)()
+	if err := remote.Load().cross(ctx); err != nil {
+		return result, err
+	}
+	return call(ctx, key)
 }
 
-func (c *counted) Lock(ctx context.Context, name string) error   { return c.call().Lock(ctx, name) }
-func (c *counted) Unlock(ctx context.Context, name string) error { return c.call().Unlock(ctx, name) }
-func (c *counted) Delete(ctx context.Context, key string) error  { return c.call().Delete(ctx, key) }
-func (c *counted) Exists(ctx context.Context, key string) bool   { return c.call().Exists(ctx, key) }
+// write makes a call that may take effect although it fails.
+func write(ctx context.Context, method, key string, call func(context.Context, string) error) error {
+	defer begin(method, key)()
+	err := remote.Load().cross(ctx)
+	if err == nil || errors.Is(err, errReplyLost) {
+		err = cmp.Or(err, call(ctx, key))
+	}
+	return err
+}
+
+// Lock holds no connection while it waits for the lock.
+func (c *counted) Lock(ctx context.Context, name string) error {
+	defer begin("Lock", name)()
+	if err := remote.Load().cross(ctx); err != nil {
+		return err
+	}
+	return c.inner.Lock(ctx, name)
+}
+
+// Unlock frees the lock even when it fails, since the inner storage would renew it for ever.
+func (c *counted) Unlock(ctx context.Context, name string) error {
+	defer begin("Unlock", name)()
+	return cmp.Or(remote.Load().cross(ctx), c.inner.Unlock(context.WithoutCancel(ctx), name))
+}
+
+func (c *counted) Exists(ctx context.Context, key string) bool {
+	defer begin("Exists", key)()
+	return remote.Load().cross(ctx) == nil && c.inner.Exists(ctx, key)
+}
 
 func (c *counted) Store(ctx context.Context, key string, value []byte) error {
-	return c.call().Store(ctx, key, value)
+	return write(ctx, "Store", key, func(ctx context.Context, key string) error { return c.inner.Store(ctx, key, value) })
+}
+
+func (c *counted) Delete(ctx context.Context, key string) error {
+	return write(ctx, "Delete", key, c.inner.Delete)
 }
 
 func (c *counted) Load(ctx context.Context, key string) ([]byte, error) {
-	return c.call().Load(ctx, key)
+	return read(ctx, "Load", key, c.inner.Load)
 }
 
 func (c *counted) Stat(ctx context.Context, key string) (certmagic.KeyInfo, error) {
-	return c.call().Stat(ctx, key)
+	return read(ctx, "Stat", key, c.inner.Stat)
 }
 
 func (c *counted) List(ctx context.Context, dir string, recursive bool) ([]string, error) {
-	lists.Add(1)
-	return c.call().List(ctx, dir, recursive)
+	return read(ctx, "List", dir, func(ctx context.Context, dir string) ([]string, error) { return c.inner.List(ctx, dir, recursive) })
 }

@@ -1,5 +1,5 @@
 // Command caddy is the Caddy that the benchmark measures: the one under test, with a storage that
-// counts calls and one that lives in memory.
+// counts, delays and fails calls, and one that lives in memory.
 package main
 
 import (
