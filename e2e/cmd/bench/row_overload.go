@@ -1,15 +1,8 @@
 package main
 
 import (
-	"context"
 	"fmt"
 	"time"
-)
-
-const (
-	cachedFailed  metric = "Cached: failed"
-	cachedP50     metric = "Cached: p50 (ms)"
-	cachedSlowest metric = "Cached: slowest (ms)"
 )
 
 func overloadRow(b *bench) {
@@ -92,37 +85,4 @@ func (s *site) greedyAgent(calls int) sample {
 		time.Sleep(5 * s.round)
 		return s.arrive(other, 0, p)
 	})
-}
-
-// cachedPeople returns a light load for each node, from people whom it has already served.
-func (s *site) cachedPeople(nodes ...*proxy) (loads []*load) {
-	for _, p := range nodes {
-		l := s.newLoad(p, smallCall, 1, s.connectNew(p, 10)...)
-		s.pass(l)
-		l.pause = 10 * time.Millisecond
-		loads = append(loads, l)
-	}
-	return loads
-}
-
-// meanwhile runs the cached people's loads for as long as measure takes, and adds the worst node's figures.
-func (s *site) meanwhile(cached []*load, measure func() sample) sample {
-	ctx, cancel := context.WithCancel(s.ctx)
-	defer cancel()
-	outcomes := make(chan *outcome, len(cached))
-	for _, l := range cached {
-		s.beside.Go(func() { outcomes <- l.run(ctx, 0) })
-	}
-	figures := measure()
-	cancel()
-	for range cached {
-		o := <-outcomes
-		s.tolerate(o)
-		figures[cachedFailed] += float64(o.failed)
-		if len(o.times) > 0 {
-			figures[cachedP50] = max(figures[cachedP50], ms(quantile(o.times, 0.5)))
-			figures[cachedSlowest] = max(figures[cachedSlowest], ms(quantile(o.times, 1)))
-		}
-	}
-	return figures
 }
