@@ -84,18 +84,21 @@ func (c *contender) try(ctx context.Context, v version) (won *lease, current boo
 func (c *contender) mayGoOn(ctx context.Context, target position) bool {
 	if c.lock == nil || c.lock.at != target {
 		c.unlock()
-		c.lock = c.store.requestLock(target)
+		c.lock = c.store.requestLock(target, false)
+	} else if c.lock.hopeless() && !c.lock.spare { // all who are stuck on it queue for the spare
+		c.unlock()
+		c.lock = c.store.requestLock(target, true)
 	}
 	roundTrip := time.Duration(c.store.shared.traffic.latency.Load())
 	patience := min(100*time.Millisecond+4*roundTrip, time.Second) // some backends need several for a lock
 	switch {
-	case c.lock.hopeless():
+	case c.lock.spare && c.lock.hopeless():
 	case !c.lock.acquired(ctx, patience):
 		return false
-	case c.lock.took > roundTrip/4: // a lock that was granted sooner has not asked storage
+	case !c.lock.spare && c.lock.took >= roundTrip/4: // a lock that was granted sooner has not asked storage
 		return true
 	}
-	// No lock keeps the others out, so make way for one who has just claimed.
+	// No lock keeps all others out, so make way for one who has just claimed.
 	claim, _ := c.store.load(ctx, target.claimKey()) // if storage is down, the splitter will say so
 	if claim != nil && c.rival != target {
 		c.rival, c.rivalSeen = target, time.Now()
@@ -245,7 +248,7 @@ func (s *store) clearLease(at position) {
 
 // wait pauses between tries, or until the lock is acquired.
 func (c *contender) wait(ctx context.Context, pause time.Duration) bool {
-	if c.lock != nil {
+	if c.lock != nil && !c.lock.isHeld() {
 		c.lock.acquired(ctx, pause)
 		return ctx.Err() == nil
 	}

@@ -13,7 +13,7 @@ import (
 
 const (
 	// A lock that is held for this long with no lease behind it is a dead node's.
-	lockPatience = 5 * time.Second
+	lockPatience = 3 * time.Second
 
 	// Some backends fail a Lock from mere contention, but not for this long.
 	lockFailurePatience = time.Second
@@ -23,6 +23,7 @@ const (
 // backends retry only every few seconds, and the record may move on before that.
 type storageLock struct {
 	at    position
+	spare bool // it is for a second name, as the first is not to be had
 	asked time.Time
 
 	held     chan struct{}
@@ -32,9 +33,13 @@ type storageLock struct {
 	done     chan struct{}
 }
 
-func (s *store) requestLock(at position) *storageLock {
+func (s *store) requestLock(at position, spare bool) *storageLock {
 	wanted, unwanted := context.WithCancel(context.Background())
-	l := &storageLock{at: at, asked: time.Now(), held: make(chan struct{}), unwanted: unwanted, done: make(chan struct{})}
+	l := &storageLock{at: at, spare: spare, asked: time.Now(), held: make(chan struct{}), unwanted: unwanted, done: make(chan struct{})}
+	name := at.lockName()
+	if spare {
+		name += "_spare"
+	}
 	go func() {
 		defer close(l.done)
 
@@ -45,16 +50,16 @@ func (s *store) requestLock(at position) *storageLock {
 		defer cancel()
 		for {
 			storage := s.current().storage
-			err := storage.Lock(ctx, at.lockName())
+			err := storage.Lock(ctx, name)
 			if err == nil {
 				l.took = time.Since(l.asked)
 				close(l.held)
 				<-wanted.Done()
-				s.unlock(storage, at.lockName())
+				s.unlock(storage, name)
 				return
 			}
 			if time.Since(l.asked) >= lockFailurePatience && wanted.Err() == nil {
-				s.log.Warn("storage keeps refusing a lock; going on without it", zap.Error(err))
+				s.log.Warn("storage keeps refusing a lock", zap.Error(err))
 				l.refused.Store(true)
 				return
 			}

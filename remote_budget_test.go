@@ -161,6 +161,8 @@ func TestBudgetOfACrowdOnOneToken(t *testing.T) {
 			}
 		}
 		r.costs("on a shared account", cost{9, 6}, budget, crowd("team", "manager"))
-		r.costs("on a machine token that has yet to be got", cost{50, 19}, budget, crowd("jobs", "machine"))
+		r.costs("on a machine token that has yet to be got", cost{40, 13}, budget, crowd("jobs", "machine"))
+		time.Sleep(time.Hour)
+		r.costs("on a machine token that has expired", cost{26, 12}, budget, crowd("jobs", "machine"))
 	})
 }

@@ -27,6 +27,7 @@ import (
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/approval"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/relay"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/seal"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/session"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/task"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/telemetry"
@@ -42,6 +43,7 @@ const roundTrip = 100 * time.Millisecond
 type remote struct {
 	*testing.T
 	log     *observer.ObservedLogs
+	keys    *seal.Ring
 	core    *zap.Logger
 	callers context.Context
 
@@ -64,7 +66,7 @@ func onRemote(t *testing.T, test func(*remote)) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		core, log := observer.New(zap.WarnLevel)
-		r := &remote{T: t, log: log, core: zap.New(core), values: map[string][]byte{}, locks: map[string]bool{}, serials: map[string]int{}}
+		r := &remote{T: t, keys: simKeys, log: log, core: zap.New(core), values: map[string][]byte{}, locks: map[string]bool{}, serials: map[string]int{}}
 		defer time.Sleep(10 * time.Minute) // for the work in the background
 		defer r.set(func() { r.fault = nil })
 		var hangUp func()
@@ -81,8 +83,7 @@ func (r *remote) set(change func()) {
 	change()
 }
 
-// failOneIn has calls fail at random, in every way that they can. But no
-// lock is left that nobody holds: two nodes that both go on without it may both lose.
+// failOneIn has calls fail at random, in every way that they can.
 func (r *remote) failOneIn(n int, seed uint64) {
 	random := rand.New(rand.NewPCG(seed, 0))
 	r.set(func() {
@@ -243,7 +244,7 @@ func (r *remote) start(more int) remoteNode {
 	}
 	client := &remoteClient{remote: r, pool: make(chan struct{}, 20)}
 	h.node = &node{stores: newStores(nodeKey{gateway: simBase}), sessions: session.NewMemory(), gatewayTokens: approval.NewMemory()}
-	h.store = h.node.stores.attach(client, simKeys, r.core)
+	h.store = h.node.stores.attach(client, r.keys, r.core)
 	h.sessions = &session.Manager{Store: h.store, Memory: h.node.sessions, Catalog: h.catalog, Tasks: &task.Group{Exiting: caddy.Exiting}, Log: h.log}
 	h.AuthorizationServer, h.Authenticate = new(AuthorizationServer), make(caddyhttp.RouteList, 1)
 	assert.NoError(r, h.provisionApprovals(ctx))

@@ -20,9 +20,14 @@ const (
 	listTimeout    = time.Minute
 )
 
-// retryPauses are the waits between attempts. They get over a failure that does
-// not last, and still let an outage show promptly.
-var retryPauses = []time.Duration{0, 50 * time.Millisecond, 250 * time.Millisecond}
+// These are the waits between attempts. They get over a failure that does not
+// last, and still let an outage show promptly. The longer ones also outlast a
+// backend that takes one write a second to a key, which all nodes' rings share.
+var (
+	retryPauses = ringPauses[:3]
+	putPauses   = ringPauses[:4]
+	ringPauses  = []time.Duration{0, 50 * time.Millisecond, 250 * time.Millisecond, 800 * time.Millisecond, 1100 * time.Millisecond, 1300 * time.Millisecond}
+)
 
 func retry(ctx context.Context, attempt func() error) error {
 	return retryAfter(ctx, retryPauses, attempt)
@@ -76,7 +81,7 @@ func (s *store) loadOnce(ctx context.Context, key string) (value []byte, err err
 
 // put is for a value that does no harm if a failed attempt lands much later.
 func (s *store) put(ctx context.Context, key string, value []byte) error {
-	return retry(ctx, func() error { return s.putOnce(ctx, key, value) })
+	return retryAfter(ctx, putPauses, func() error { return s.putOnce(ctx, key, value) })
 }
 
 func (s *store) putOnce(ctx context.Context, key string, value []byte) error {

@@ -172,7 +172,7 @@ func (s *store) loadOrRing(ctx context.Context, key string) (string, error) {
 	if err != nil || len(stored) > 0 {
 		return string(stored), err
 	}
-	return s.strike(key, retryPauses)
+	return s.strike(key, putPauses)
 }
 
 // strike gives a bell a new value. Each attempt has its own, as a failed write
@@ -185,9 +185,6 @@ func (s *store) strike(key string, pauses []time.Duration) (value string, err er
 	})
 	return value, err
 }
-
-// ringPauses outlast a backend that takes one write a second to a key.
-var ringPauses = []time.Duration{0, 300 * time.Millisecond, 800 * time.Millisecond, 1100 * time.Millisecond, 1300 * time.Millisecond}
 
 // Ring makes one write to a key for all of this node's rings that wait for it.
 func (s *store) Ring(holder record.HolderID) error {

@@ -63,7 +63,7 @@ func (c Connection) joinRefresh(ctx context.Context, old *Credential, rejected b
 // refresh replaces the token staleID, unless some node already has.
 func (c Connection) refresh(ctx context.Context, staleID string, rejected bool) (*Credential, error) {
 	needed := func(ses *Session) error { return c.checkRefresh(ses, staleID, rejected) }
-	anew, err := c.grantAnew(ctx, needed)
+	anew, err := c.grantAnew(ctx, staleID, needed)
 	if err != nil {
 		return nil, err
 	}
@@ -119,11 +119,15 @@ func (c Connection) checkRefresh(ses *Session, staleID string, rejected bool) er
 // grantAnew is for grant types without a login, and returns nil for the others.
 // It discovers the provider and builds the grant to ask for. That is slow, so it
 // comes before the lease.
-func (c Connection) grantAnew(ctx context.Context, needed func(*Session) error) (*Grant, error) {
+func (c Connection) grantAnew(ctx context.Context, staleID string, needed func(*Session) error) (*Grant, error) {
 	if c.Server.GrantType.NeedsLogin() {
 		return nil, nil
 	}
-	ses, err := c.Peek(ctx)
+	var ses Session
+	var err error
+	if staleID != "" { // else the session has nothing to go by
+		ses, err = c.Peek(ctx)
+	}
 	if err == nil && needed(&ses) != nil { // a hint is not enough to refuse
 		if ses, err = c.Read(ctx); err == nil {
 			err = needed(&ses)
