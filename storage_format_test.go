@@ -218,6 +218,47 @@ func TestStoredFormatV1(t *testing.T) {
 	}
 }
 
+// testdata/storage-v2 has what version 2 added, as the nodes of remote_test.go
+// stored it under the same keys. It is never made anew either.
+func TestStoredFormatV2(t *testing.T) {
+	onRemote(t, func(r *remote) {
+		fixture := os.DirFS("testdata/storage-v2")
+		assert.NoError(r, fs.WalkDir(fixture, ".", func(key string, entry fs.DirEntry, err error) error {
+			if err == nil && !entry.IsDir() {
+				r.values[key], err = fs.ReadFile(fixture, key)
+			}
+			return err
+		}))
+		r.keys, r.serials["erin"] = assert.Must(seal.Parse(v1Keys)), 1
+		n, stored := r.start(0), len(r.values)
+		id := func(actor, name string) record.ID { return v1Connection(n.Handler, "", actor, name).ID }
+
+		assert.NoError(r, n.store.witness(r.Context(), len(witnessNames)))
+		assert.Equal(r, "keys after a look at the witnesses", len(r.values), stored)
+		for actor, name := range map[string]string{"bob": "demo", "carol": "open"} {
+			found := assert.Must(n.store.Read(r.Context(), id(actor, name)))
+			ses := rewrite(r.T, session.Part, &found)
+			assert.Equal(r, actor+" is awaited", ses.Awaited, true)
+			assert.Equal(r, actor+" has a challenge", ses.Challenge != nil, actor == "bob")
+		}
+		ended := assert.Must(n.store.Generation(r.Context(), id("dave", "demo"), 0))
+		assert.Equal(r, "the disconnect and its date", ended.Number == 1 && ended.Begun.Equal(time.Now()), true)
+
+		const book = "mcpt_ff8b23b22e5ea40b2970f3011255b744.3PUVF4MSKHSUVFUSMHOLQLXPYY."
+		g := remoteGrant{ClientID: "mcpc_eyJyIjpbImh0dHA6Ly8xMjcuMC4wLjEvIl0sIngiOiI3TEpCSFlPNU01Tk8ifQ.u2CgBVAwny2hcGqn-xMr6Fep", Refresh: book + "3.OO1nWpB3Fk2S_nWKIUaUkSpo"}
+		counted := countKey(person.ID(record.Identity{Actor: "alice"}.HolderID(), simBase), "3PUVF4MSKHSUVFUSMHOLQLXPYY")
+		assert.Equal(r, "the count", string(r.values[counted]), "3")
+		assert.Contains(r, n.keep(g, n.refresh(g)).Refresh, book+"4.")
+		g.Refresh = book + "1.HoRsBRqg5BQR2Mphhxnjj6vd"
+		n.expect(n.refresh(g), "already used")
+
+		assert.Equal(r, "the left lease is waited out", timed(func() {
+			assert.NoError(r, record.Change(r.Context(), n.store, id("erin", "demo"), touch))
+		}) >= leaseTime, true)
+		n.expectServed("erin")
+	})
+}
+
 // A stored struct without the field would drop what a later version has added to it.
 func TestEveryStoredStructKeepsUnknownMembers(t *testing.T) {
 	t.Parallel()

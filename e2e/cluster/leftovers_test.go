@@ -37,6 +37,7 @@ func TestNothingPilesUp(t *testing.T) {
 		for i := range people {
 			regulars = append(regulars, c.connected(fmt.Sprint("person", i)))
 		}
+		c.check(regulars[0].listen(c.nodes[0]).body.Close()) // the first stream makes the signing key
 		before, err := c.storage.stored()
 		c.check(err)
 		if c.storage.keys == nil {

@@ -19,7 +19,9 @@ func TestGatewayTokensAreAccepted(t *testing.T) {
 		} {
 			clients = append(clients, a.approvedClient())
 		}
-		clients[0].refresh() // a later refresh token, beside the others' first
+		if !w.reversed { // the next test has the other direction
+			clients[0].refresh() // a later refresh token, beside the others' first
+		}
 		revoked := alice.account("demo").approvedClient()
 		revoked.revoke()
 
@@ -33,6 +35,27 @@ func TestGatewayTokensAreAccepted(t *testing.T) {
 		})
 		revoked.expectEnded()
 		clients[0].caller().account("staff").expectRefused(http.StatusUnauthorized)
+	})
+}
+
+// The released version does not know a refresh token that the current one gave for
+// a refresh, as the changelog says. But its refusal must not end the approval.
+func TestLaterRefreshTokenNeedsTheCurrentVersion(t *testing.T) {
+	onMixedClusters(t, func(w *world) {
+		client := w.person("alice").account("demo").approvedClient()
+		if !w.reversed {
+			w.handOver()
+		}
+		client.refresh()
+
+		w.handOver()
+		client.caller().expectServed()
+		client.expectError("invalid_grant")(client.tryRefresh())
+		w.handOver()
+		client.refresh()
+		client.revoke()
+		w.handOver()
+		client.expectEnded()
 	})
 }
 

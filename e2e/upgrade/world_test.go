@@ -27,6 +27,7 @@ type world struct {
 	publicURL string // the load balancer's, whose part the tests play
 	serving   *node  // where requests go
 	other     *node  // runs the other version; nil outside a cluster
+	reversed  bool   // the current version serves first
 
 	settings
 }
@@ -77,7 +78,7 @@ func onMixedClusters(t *testing.T, test func(*world)) {
 				w := newWorld(t)
 				w.storage = start(t)
 				w.serving, w.other = w.startNode(releasedBinary(t)), w.startNode(rig.CaddyBinary(t))
-				if reversed {
+				if w.reversed = reversed; reversed {
 					w.handOver()
 				}
 				test(w)
