@@ -55,11 +55,20 @@ func unlessNewer(edit record.Edit) versionEdit {
 func (s *store) Own(ctx context.Context, id record.ID, edit record.Edit) (record.Lease, record.Record, error) {
 	ctx, cancel := record.WithMaxWait(ctx)
 	defer cancel()
+	arrived := time.Now()
 	guess, leave, err := s.queueUp(ctx, id, unlessNewer(edit))
 	if err != nil {
 		return nil, record.Record{}, err
 	}
+	// If storage has failed the caller ahead, the others need not find that out one by one.
+	if ahead := s.shared.failures.Get(guess.queue()); ahead.when.After(arrived) {
+		leave()
+		return nil, record.Record{}, ahead.err
+	}
 	o, err := s.acquire(ctx, guess, unlessNewer(edit), nil)
+	if errors.Is(err, errGaveUp) {
+		s.shared.failures.Put(guess.queue(), failure{time.Now(), err})
+	}
 	if err != nil {
 		leave()
 		return nil, record.Record{}, err
@@ -67,6 +76,18 @@ func (s *store) Own(ctx context.Context, id record.ID, edit record.Edit) (record
 	o.leave = leave
 	return o, o.version.Record, nil
 }
+
+// failure is an error of storage, and when it came.
+type failure struct {
+	when time.Time
+	err  error
+}
+
+func (f failure) Expired() bool { return time.Since(f.when) > record.MaxWait }
+
+// queue is where a process's callers wait for the record. There is one for each
+// generation, so nobody waits behind an owner who has been disconnected.
+func (seen sighting) queue() position { return seen.at.inGen(seen.at.gen) }
 
 // queueUp waits behind this process's other callers, and returns what the record
 // probably is. A guess is enough to go for the lease, since the winner checks it.
@@ -77,10 +98,8 @@ func (s *store) queueUp(ctx context.Context, id record.ID, edit versionEdit) (gu
 			return guess, nil, err
 		}
 	}
-	// The queue is per generation, so nobody waits behind an owner who has been disconnected.
-	queue := func() position { return guess.at.inGen(guess.at.gen) }
 	if _, err := s.openAndEdit(guess.sealedRecord, edit); err == nil {
-		if leave = s.shared.queues.TryEnter(queue()); leave != nil {
+		if leave = s.shared.queues.TryEnter(guess.queue()); leave != nil {
 			return guess, leave, nil
 		}
 	}
@@ -90,9 +109,9 @@ func (s *store) queueUp(ctx context.Context, id record.ID, edit versionEdit) (gu
 	if err != nil {
 		return guess, nil, err
 	}
-	if leave = s.shared.queues.TryEnter(queue()); leave == nil {
+	if leave = s.shared.queues.TryEnter(guess.queue()); leave == nil {
 		guess = outdated(guess.at) // those ahead will change it
-		leave, err = s.shared.queues.Enter(ctx, queue())
+		leave, err = s.shared.queues.Enter(ctx, guess.queue())
 	}
 	return guess, leave, err
 }

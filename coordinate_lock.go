@@ -85,8 +85,7 @@ func (s *store) unlock(storage certmagic.Storage, name string) {
 		return
 	}
 	if !keys.stay.Load() && keys.unlocks.Add(1)%256 == 1 {
-		_, err := storage.Stat(ctx, name)
-		keys.stay.Store(err == nil)
+		keys.stay.Store(storage.Exists(ctx, name))
 	}
 	if keys.stay.Load() {
 		_ = storage.Delete(ctx, name) // a key that stays does no harm

@@ -100,7 +100,7 @@ func TestAHungListingFails(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		storage := hungStorage{newCountingStorage(), make(chan struct{})}
 		defer close(storage.over)
-		_, err := newStore(storage).Shards(t.Context())
+		_, err := newStore(storage).Index(t.Context())
 		assert.Equal(t, "the error is the storage's", errors.Is(err, record.ErrStorage), true)
 	})
 }

@@ -82,10 +82,8 @@ func (g simGate) Delete(ctx context.Context, key string) error {
 	return g.Storage.Delete(g.pass(ctx, opDelete, key, nil), key)
 }
 
-// Stat only asks whether an unlock has left a key.
-func (simGate) Stat(context.Context, string) (certmagic.KeyInfo, error) {
-	return certmagic.KeyInfo{}, fs.ErrNotExist
-}
+// Exists only asks whether an unlock has left a key.
+func (simGate) Exists(context.Context, string) bool { return false }
 
 func (g simGate) Lock(ctx context.Context, name string) error {
 	return g.Storage.Lock(g.pass(ctx, opLock, name, nil), name)

@@ -88,23 +88,17 @@ func identifyStorage(storage certmagic.Storage, config json.RawMessage) string {
 	return kind + rand.Text()
 }
 
-// isOn reports whether storage is the store's own, or another client of it: a
-// bell that the node uses has the same random value in both.
+// isOn reports whether storage is the store's own, or another client of it: the
+// bell has the same random value in both.
 func (s *store) isOn(storage certmagic.Storage) bool {
 	if reflect.ValueOf(storage).Comparable() && s.given == storage {
 		return true
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), 2*time.Second)
 	defer cancel()
-	for shard := range s.shared.bell.shards {
-		if s.shared.bell.shards[shard].Load() != nil {
-			key := shardBellKey(byte(shard))
-			ours, _ := s.loadOnce(ctx, key)
-			theirs, _ := withTimeLimits(storage).Load(ctx, key)
-			return len(ours) > 0 && bytes.Equal(ours, theirs)
-		}
-	}
-	return false
+	ours, _ := s.loadOnce(ctx, bellKey)
+	theirs, _ := withTimeLimits(storage).Load(ctx, bellKey)
+	return len(ours) > 0 && bytes.Equal(ours, theirs)
 }
 
 // stores is a node's stores, one for each loaded config, and what they share.
@@ -114,6 +108,7 @@ type stores struct {
 	traffic   traffic
 	queues    task.Queues[position]
 	sightings record.Cache[record.ID, sighting]
+	failures  record.Cache[position, failure] // by queue
 	lockKeys  lockKeys
 
 	mu     sync.Mutex
@@ -121,7 +116,7 @@ type stores struct {
 }
 
 func newStores(key nodeKey) *stores {
-	all := &stores{key: key, sightings: record.NewCache[record.ID, sighting](1024)}
+	all := &stores{key: key, sightings: record.NewCache[record.ID, sighting](1024), failures: record.NewCache[position, failure](1024)}
 	all.traffic.holders.Width, all.bell.shardReads.Width = maxPerHolder, maxShardReads
 	return all
 }

@@ -324,6 +324,11 @@ func TestReadOnlyStorageRefusesPromptly(t *testing.T) {
 			r.fault = func(op, _ string) error { return map[bool]error{true: errors.New("no space left")}[op != opLoad] }
 		})
 		r.atMost("the refusal", timed(func() { n.expect(n.call("first", "demo"), "storage is unavailable") }), 3*time.Second)
+		r.atMost("those of a queue", timed(func() {
+			all(make([]string, 40), func(int, string) {
+				n.expect(n.do("alice", http.MethodGet, "/oauth/mcp/connect/demo", ""), "storage is unavailable")
+			})
+		}), 3*time.Second)
 		assert.Contains(r, fmt.Sprint(r.log.FilterMessage("request failed").All()), "no space left")
 		r.set(func() { r.fault = nil })
 		r.atMost("the wait afterwards", n.insist("first"), 0)

@@ -143,9 +143,9 @@ func (c *remoteClient) Load(_ context.Context, key string) (value []byte, err er
 	return value, err
 }
 
-func (c *remoteClient) Stat(ctx context.Context, key string) (certmagic.KeyInfo, error) {
+func (c *remoteClient) Exists(ctx context.Context, key string) bool {
 	_, err := c.Load(ctx, key)
-	return certmagic.KeyInfo{}, err
+	return err == nil
 }
 
 func (c *remoteClient) Store(_ context.Context, key string, value []byte) error {

@@ -49,7 +49,7 @@ func retryAfter(ctx context.Context, pauses []time.Duration, attempt func() erro
 }
 
 var (
-	errHung   = errors.New("a call took too long")
+	errHung   = fmt.Errorf("a call took too long: %w", context.DeadlineExceeded)
 	errGaveUp = errors.New("tried several times") // so that retries within retries do not multiply
 )
 
@@ -133,7 +133,7 @@ type limitedStorage struct {
 }
 
 func withTimeLimits(storage certmagic.Storage) certmagic.Storage {
-	return limitedStorage{storage, make(chan struct{}, 1024), make(chan struct{}, 1024), make(chan struct{}, 256)}
+	return limitedStorage{storage, make(chan struct{}, 1024), make(chan struct{}, 256), make(chan struct{}, 256)}
 }
 
 func limited[T any](ctx context.Context, s limitedStorage, limit time.Duration, call func(context.Context) (T, error)) (none T, err error) {
@@ -182,8 +182,9 @@ func (s limitedStorage) Delete(ctx context.Context, key string) error {
 	return s.change(ctx, func(ctx context.Context) error { return s.Storage.Delete(ctx, key) })
 }
 
-func (s limitedStorage) Stat(ctx context.Context, key string) (certmagic.KeyInfo, error) {
-	return limited(ctx, s, storageTimeout, func(ctx context.Context) (certmagic.KeyInfo, error) { return s.Storage.Stat(ctx, key) })
+func (s limitedStorage) Exists(ctx context.Context, key string) bool {
+	exists, _ := limited(ctx, s, storageTimeout, func(ctx context.Context) (bool, error) { return s.Storage.Exists(ctx, key), nil })
+	return exists
 }
 
 func (s limitedStorage) Lock(ctx context.Context, name string) error {

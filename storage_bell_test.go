@@ -126,9 +126,7 @@ func (s *countingStorage) Unlock(_ context.Context, name string) error {
 	return s.call(name, func() error { return nil })
 }
 
-func (s *countingStorage) Stat(_ context.Context, key string) (certmagic.KeyInfo, error) {
-	return certmagic.KeyInfo{}, s.call(key, func() error { return fs.ErrNotExist })
-}
+func (*countingStorage) Exists(context.Context, string) bool { return false }
 
 func (s *countingStorage) set(fault *bool, on bool) {
 	s.mu.Lock()

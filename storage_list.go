@@ -75,7 +75,7 @@ func (s *store) openIndex(ctx context.Context, scope string) (*index, error) {
 	return &index{store: s, tree: tree}, listingError(err)
 }
 
-func (s *store) Shards(ctx context.Context) (admin.Index, error) {
+func (s *store) Index(ctx context.Context) (admin.Index, error) {
 	x, err := s.openIndex(ctx, storageRoot)
 	if err != nil {
 		return nil, err

@@ -95,8 +95,8 @@ func (s *store) sighted(found sealedRecord, err error) sighting {
 	return seen
 }
 
-// maxSecondLooks keeps a survey of 50 records within 200 calls.
-const maxSecondLooks = 12
+// maxSecondLooks keeps a survey of 50 records within its budget.
+const maxSecondLooks = 8
 
 // Survey reads the witnesses once for all records, before and after.
 func (s *store) Survey(ctx context.Context, ids []record.ID) (records []record.Surveyed, err error) {

@@ -205,6 +205,42 @@ func TestRemoveNeedsNoListing(t *testing.T) {
 	}
 }
 
+func TestRemoveCanBeKeptFromListing(t *testing.T) {
+	t.Parallel()
+	w := newPluginWorld(t, "dynamodb", "")
+	w.connected("alice")
+	w.On(plugins.ListFails) // a listing would end Caddy
+	w.finishes("remove?actor=alice&search=0", "disconnected:1 revoked:1 unconfigured_not_searched:1")
+	answers(t, w.adminCall(http.MethodPost, adminPath+"remove?actor=alice&search=soon", ""), http.StatusBadRequest, "search must be")
+}
+
+func TestRemoveFailsIfNothingNamesTheAccounts(t *testing.T) {
+	t.Parallel()
+	w := newPluginWorld(t, "postgres", "")
+	alice := w.person("alice")
+	connect(t, alice, "demo@work")
+	w.put(w.personOf("alice").key, []byte("damaged"))
+	w.On(plugins.ListFails)
+	for range 2 {
+		assert.Contains(t, w.lastLine("remove?actor=alice").Error, "listing")
+	}
+	w.Off(plugins.ListFails)
+	assert.Equal(t, "the error", w.lastLine("remove?actor=alice").Error, "")
+	assert.Contains(t, whoami(alice, "demo@work"), "not connected")
+}
+
+func TestACutThatHidesNothingButRecordsFails(t *testing.T) {
+	t.Parallel()
+	w := newPluginWorld(t, "postgres", "")
+	w.populate(20)
+	time.Sleep(20 * time.Millisecond) // so that the files' times differ
+	for shard := range 16 {
+		w.put(fmt.Sprintf("%s/bells/%02x", storageRoot, shard), []byte("x"))
+	}
+	w.CutListings(plugins.NewestFirst, 16)
+	assert.Contains(t, w.lastLine("reseal").Error, "stop short")
+}
+
 func TestARemovalThatFailedHalfwayNeedsNoListingEither(t *testing.T) {
 	t.Parallel()
 	w := newPluginWorld(t, "postgres", "")
@@ -232,6 +268,7 @@ func TestACallerWhoLeavesDoesNotEndCaddy(t *testing.T) {
 	_ = list.Wait()
 	assert.Eventually(t, "Caddy has noticed", func() bool { return strings.Contains(w.log(), "context canceled") })
 	w.Off(plugins.ListHangs)
+	assert.Eventually(t, "the listing that hung has ended", func() bool { return w.Count(plugins.KeysScanned) > 0 })
 	assert.Equal(t, "the listing", w.listing(""), "alice demo connected")
 
 	w.On(plugins.Down) // nothing may be listed now

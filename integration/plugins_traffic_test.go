@@ -117,6 +117,9 @@ func TestAStorageThatShowsNoConfigIsKnownAfterAReload(t *testing.T) {
 	cached := func() string { return w.adminCall(http.MethodGet, "/metrics", "").Body }
 	w.startWith(on(w.storage))
 	alice := w.connected("alice")
+	w.stop()
+	w.startWith(on(w.storage))
+	assert.Equal(t, "caller", whoami(alice, "demo"), "alice")
 
 	answers(t, w.load(on(w.storage)), http.StatusOK)
 	assert.Contains(t, cached(), "\ncaddy_mcp_oauth_cache_entries 1\n")

@@ -40,8 +40,8 @@ type Gateway struct {
 type Store interface {
 	record.Store
 
-	// Shards lists all of storage, for one run.
-	Shards(ctx context.Context) (Index, error)
+	// Index lists all of storage, for one run.
+	Index(ctx context.Context) (Index, error)
 
 	// Records lists one holder's records, ended ones too.
 	Records(ctx context.Context, holder record.HolderID) ([]record.ID, error)

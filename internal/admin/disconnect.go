@@ -23,6 +23,10 @@ func (a *call) disconnect() error {
 	if server == "" {
 		return problem.New(http.StatusBadRequest, "server is required")
 	}
+	patience, err := a.searchPatience()
+	if err != nil {
+		return err
+	}
 	ctx, t := a.r.Context(), newTally()
 	unmet := problem.New(http.StatusNotFound, "no server %q is configured or stored with such an account", server)
 	for _, g := range a.gateways {
@@ -40,7 +44,7 @@ func (a *call) disconnect() error {
 		}
 	}
 	if unmet == nil {
-		a.searchForMore(who.HolderID(), t, endEarlier)
+		a.searchForMore(who.HolderID(), patience, t, endEarlier)
 	} else { // only a listing can find it
 		a.eachOf(who.HolderID(), t, endEarlier)
 	}

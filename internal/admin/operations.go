@@ -36,6 +36,7 @@ var (
 	serverParam  = Param{Name: "server", Help: "The server's name"}
 	accountParam = Param{Name: "account", Help: "A further account's name"}
 	statusParam  = Param{Name: "status", Help: "One of " + strings.Join(statuses, ", ")}
+	searchParam  = Param{Name: "search", Help: "How long to look for records of servers that have left the config (default 5s); 0 lists nothing"}
 	gatewayParam = Param{Name: "gateway", Help: "Also work on the records of this former public_url"}
 
 	alsoUnconfigured = Param{Name: Unconfigured, IsSwitch: true, Help: "Also disconnect everyone from servers that this node's config no longer has"}
@@ -45,8 +46,8 @@ var (
 // Operations is all that an operator can ask of a running gateway.
 var Operations = []Operation{
 	{Command: "list", Help: "Lists connections and approved clients", Params: []Param{tenantParam, actorParam, serverParam, statusParam}, Paged: true, route: "connections", serve: (*call).list},
-	{Command: "disconnect", Help: "Disconnects one connection", Params: []Param{tenantParam, actorParam, serverParam, accountParam}, serve: (*call).disconnect},
-	{Command: "remove", Help: "Removes all connections and approved clients of a person", Params: []Param{tenantParam, actorParam}, serve: (*call).remove},
+	{Command: "disconnect", Help: "Disconnects one connection", Params: []Param{tenantParam, actorParam, serverParam, accountParam, searchParam}, serve: (*call).disconnect},
+	{Command: "remove", Help: "Removes all connections and approved clients of a person", Params: []Param{tenantParam, actorParam, searchParam}, serve: (*call).remove},
 	{Command: "reset-client", Help: "Makes a server's next login register a new client", Params: []Param{serverParam}, serve: (*call).resetClient},
 	{Command: "reset-signing-key", Help: "Replaces the key that binds MCP sessions to their callers, after a leak", serve: (*call).resetSigningKey},
 	{Command: "reload-keys", Help: "Has this node read its encryption key files again", serve: (*call).reloadKeys},

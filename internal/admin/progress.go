@@ -6,10 +6,12 @@ import (
 	"fmt"
 	"net/http"
 	"sync"
+	"time"
 
 	"go.uber.org/zap"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/session"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/telemetry"
 )
@@ -28,6 +30,7 @@ type tally struct {
 	mu      sync.Mutex
 	counts  map[string]int
 	failure error
+	ended   time.Time // when the run last ended a record
 	warning string
 }
 
@@ -41,6 +44,13 @@ func (t *tally) addMany(outcome string, n int) {
 	if n > 0 {
 		t.counts[outcome] += n
 	}
+}
+
+// noteEnd has finish wait until no node uses a record that has just been ended.
+func (t *tally) noteEnd() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.ended = time.Now()
 }
 
 // ok counts err, if there is one.
@@ -91,6 +101,7 @@ func (a *call) tell(status int, line Progress) {
 
 // finish writes the last line. The status tells of a failure too, unless it has gone out.
 func (a *call) finish(t *tally) error {
+	_ = record.Settle(a.r.Context(), t.ended) // fails only if the caller has left
 	status, line := http.StatusOK, Progress{Percent: 100, Counts: t.counts, Done: t.failure == nil, Warning: t.warning}
 	if t.failure != nil {
 		status = problem.Explain(t.failure).Status

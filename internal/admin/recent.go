@@ -30,7 +30,7 @@ func (r *recentIndexes) indexSince(ctx context.Context, store Store, since time.
 		}
 	}
 	begun := time.Now()
-	index, err := store.Shards(ctx)
+	index, err := store.Index(ctx)
 	if err != nil {
 		return nil, err
 	}

@@ -6,7 +6,6 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/approval"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/person"
@@ -28,6 +27,10 @@ func (a *call) remove() error {
 	if err != nil {
 		return err
 	}
+	patience, err := a.searchPatience()
+	if err != nil {
+		return err
+	}
 	ctx, t := a.r.Context(), newTally()
 	r := &removal{who: who, tally: t}
 	inParallel(a.vaults, func(v vault) {
@@ -36,12 +39,16 @@ func (a *call) remove() error {
 			r.countShared(ctx, v, g)
 		}
 	})
-	a.searchForMore(who.HolderID(), t, func(v vault, e entry) {
+	endRest := func(v vault, e entry) {
 		if r.firstVisit(v, e.id) {
 			e.end(ctx, t)
 		}
-	})
-	t.ok(record.Settle(ctx, time.Now()))
+	}
+	if r.needsListing.Load() {
+		a.eachOf(who.HolderID(), t, endRest)
+	} else {
+		a.searchForMore(who.HolderID(), patience, t, endRest)
+	}
 	return a.finishAudited("removal", telemetry.Subject{Identity: who}, t.orNotFound())
 }
 
@@ -50,6 +57,8 @@ type removal struct {
 	who     record.Identity
 	tally   *tally
 	visited sync.Map
+
+	needsListing atomic.Bool // the person's own record cannot say which further accounts they have
 }
 
 // firstVisit keeps a record from being counted twice.
@@ -71,13 +80,19 @@ func (r *removal) endAt(ctx context.Context, v vault, g *Gateway) {
 			targets = append(targets, upstream.Target{Server: s})
 		}
 	}
-	if !r.endSessions(ctx, v, g, targets) || err != nil || !r.firstVisit(v, own.id) {
+	ended := r.endSessions(ctx, v, g, targets)
+	if own.unreadable != nil { // the listing will find it, along with those accounts
+		r.needsListing.Store(true)
+		return
+	}
+	if !ended || err != nil || !r.firstVisit(v, own.id) {
 		return
 	}
 	last, ok := own.end(ctx, r.tally)
 	r.endSessions(ctx, v, g, g.Catalog.FindAll(last.Accounts)) // an account may have been added meanwhile
 	if ok && slices.ContainsFunc(g.Catalog.Servers, (*upstream.Server).Shared) {
 		r.tally.ok(g.endStreamsOf(ctx, r.who))
+		r.tally.noteEnd()
 	}
 }
 
@@ -127,13 +142,14 @@ func (g *Gateway) endStreamsOf(ctx context.Context, who record.Identity) error {
 	return err
 }
 
-// end deletes a record and revokes what it held. Nodes notice within
-// record.Freshness. If it was a person's own record, end returns what that said.
+// end deletes a record and revokes what it held.
+// If it was a person's own record, end returns what that said.
 func (e entry) end(ctx context.Context, t *tally) (last person.Person, ok bool) {
 	ended, err := e.by.Sessions.End(ctx, e.id, telemetry.Subject{}, byOperator)
 	if !t.ok(e.failure(err)) {
 		return last, false
 	}
+	t.noteEnd()
 	if e.unreadable != nil {
 		t.add("unreadable_deleted")
 	}

@@ -3,7 +3,6 @@ package admin
 import (
 	"net/http"
 	"strings"
-	"time"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/binding"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem"
@@ -34,8 +33,8 @@ func (a *call) resetSigningKey() error {
 	for _, g := range a.gateways {
 		if _, err := g.Store.End(ctx, binding.KeyID(g.Catalog.PublicURL)); t.ok(err) {
 			t.add("reset")
+			t.noteEnd()
 		}
 	}
-	t.ok(record.Settle(ctx, time.Now()))
 	return a.finishAudited("signing key reset", telemetry.Subject{}, t)
 }

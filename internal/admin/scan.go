@@ -127,15 +127,6 @@ func (v vault) connection(e entry) (session.Connection, bool) {
 	return session.Connection{}, false
 }
 
-// eachOf visits a holder's records on every storage.
-func (a *call) eachOf(holder record.HolderID, t *tally, visit func(vault, entry)) {
-	for _, v := range a.vaults {
-		entries, err := v.entries(a.r.Context(), v[0].Store, holder)
-		t.ok(err)
-		inParallel(entries, func(e entry) { visit(v, e) })
-	}
-}
-
 // sweep visits every record, a shard at a time, and tells its progress. It
 // leaves out those of a gateway that this config does not have, unless the
 // operator names it: that one may be running elsewhere, with other keys and servers.
@@ -144,7 +135,7 @@ func (a *call) sweep(t *tally, visit func(context.Context, vault, Index, entry))
 	ctx, told := a.r.Context(), time.Now()
 	named := strings.TrimRight(a.params.Get("gateway"), "/")
 	for i, v := range a.vaults {
-		index, err := v[0].Store.Shards(ctx)
+		index, err := v[0].Store.Index(ctx)
 		if !t.ok(err) {
 			continue
 		}

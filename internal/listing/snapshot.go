@@ -16,7 +16,7 @@ type snapshot []string
 const growthShare = 1000
 
 var errUnsettled = errors.New("the backend's listings stop short or keep differing; " +
-	"raise its time limit for a query (query_timeout on Postgres), or run this when fewer people are connecting")
+	"raise its time limit for a query (query_timeout in the JSON config on Postgres), or run this when fewer new people are arriving")
 
 // takeSnapshot lists scope until a listing can be taken for whole. A backend may
 // stop in silence, and in any order, so a listing has to pass three checks:
@@ -72,12 +72,15 @@ func within(scope, prefix string, listed []string) (keys []string) {
 	return keys
 }
 
-// noteRecords adds the keys' records to seen, and returns how many they have.
+// noteRecords adds the keys' records to seen, and returns how many they have. A
+// key outside any record lasts too, unless it is a marker, and so counts as one.
 func (l Lister) noteRecords(seen map[string]bool, keys []string) int {
 	shown := map[string]bool{}
 	for _, key := range keys {
 		if dir := path.Dir(key); l.IsRecord(dir) {
 			seen[dir], shown[dir] = true, true
+		} else if !strings.HasPrefix(path.Base(key), markerStart) {
+			seen[key], shown[key] = true, true
 		}
 	}
 	return len(shown)

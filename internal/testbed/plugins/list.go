@@ -29,8 +29,8 @@ func (s *storage) List(ctx context.Context, dir string, recursive bool) ([]strin
 	s.dir.add(Lists, 1)
 	for s.dir.has(ListHangs) && task.Sleep(ctx, 10*time.Millisecond) {
 	}
-	keys, refusal := s.habits.list(s, dir, recursive)
-	switch err := s.reach(ctx, ListFails, dir); {
+	err := s.reach(ctx, ListFails, dir)
+	switch keys, refusal := s.habits.list(s, dir, recursive); {
 	case err == nil:
 		return keys, refusal
 	case s.habits.listError == asBlankKey:

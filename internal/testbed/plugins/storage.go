@@ -83,17 +83,12 @@ func (s *storage) Delete(ctx context.Context, key string) error {
 }
 
 func (s *storage) Exists(ctx context.Context, key string) bool {
-	_, err := s.Stat(ctx, key)
-	return err == nil
+	info, err := os.Stat(s.dir.file(key))
+	return s.reach(ctx, ReadsFail, key) == nil && err == nil && !info.IsDir()
 }
 
+// Stat fails where Load does, as in most of the plugins.
 func (s *storage) Stat(ctx context.Context, key string) (certmagic.KeyInfo, error) {
-	if err := s.reach(ctx, ReadsFail, key); err != nil {
-		return certmagic.KeyInfo{}, err
-	}
-	info, err := os.Stat(s.dir.file(key))
-	if err != nil || info.IsDir() {
-		return certmagic.KeyInfo{}, fs.ErrNotExist
-	}
-	return certmagic.KeyInfo{Key: key, Modified: info.ModTime(), Size: info.Size(), IsTerminal: true}, nil
+	value, err := s.Load(ctx, key)
+	return certmagic.KeyInfo{Key: key, Modified: written(s.dir.file(key)), Size: int64(len(value)), IsTerminal: true}, err
 }
