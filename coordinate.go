@@ -146,7 +146,7 @@ func (s *store) editGuess(ctx context.Context, guess sighting, edit versionEdit)
 // acquire contends with other nodes. A caller with an unsaved result passes
 // the position that it had to give up, and does not wait for its turn at storage.
 func (s *store) acquire(ctx context.Context, guess sighting, edit versionEdit, abandoned *position) (*owner, error) {
-	c := contender{store: s, begun: time.Now(), abandoned: abandoned}
+	c := contender{store: s, abandoned: abandoned}
 	defer c.unlock()
 	defer s.shared.sightings.Remove(guess.at.id)
 	if abandoned != nil {
@@ -154,7 +154,8 @@ func (s *store) acquire(ctx context.Context, guess sighting, edit versionEdit, a
 	}
 	attempt := func() (*owner, error) {
 		v, err := s.editGuess(ctx, guess, edit)
-		if c.sweep(v.at); err != nil {
+		c.sweep(v.at)
+		if err != nil {
 			return nil, err
 		}
 		guess = outdated(v.at)
@@ -167,9 +168,12 @@ func (s *store) acquire(ctx context.Context, guess sighting, edit versionEdit, a
 	for pause := time.Millisecond; ; pause = min(pause*3/2, 100*time.Millisecond) {
 		var o *owner
 		var err error
-		if abandoned != nil {
+		switch {
+		case abandoned != nil:
 			o, err = attempt()
-		} else {
+		case c.tried: // it does not go to the back of a crowd again
+			o, err = admitted(ctx, s, guess.at.id, awaiting, attempt)
+		default:
 			o, err = admitted(ctx, s, guess.at.id, changing, attempt)
 		}
 		if o != nil || err != nil {
@@ -323,10 +327,7 @@ func (s *store) checkFence(ctx context.Context, term position) error {
 		if now, err = s.locate(ctx, term); err != nil || now != term {
 			return err
 		}
-		box, err := s.loadOnce(ctx, term.recordKey())
-		if err == nil && box == nil {
-			return errHidden
-		}
+		_, err = s.loadPresent(ctx, term.recordKey())
 		return err
 	})
 	switch {

@@ -80,7 +80,9 @@ type lockKeys struct {
 // unlock also deletes the key that some backends keep under a lock's name, since
 // no name is used again. It looks for one only now and then, to spare the others.
 func (s *store) unlock(storage certmagic.Storage, name string) {
-	ctx, keys := context.Background(), &s.shared.lockKeys
+	ctx, keys, calls := context.Background(), &s.shared.lockKeys, &s.current().calls
+	calls.Begin()
+	defer calls.End()
 	if storage.Unlock(ctx, name) != nil {
 		return
 	}
@@ -95,6 +97,12 @@ func (s *store) unlock(storage certmagic.Storage, name string) {
 // hopeless reports that it is no use waiting for the lock any longer.
 func (l *storageLock) hopeless() bool {
 	return !l.isHeld() && (l.refused.Load() || time.Since(l.asked) >= lockPatience)
+}
+
+// excludes reports that the lock probably keeps all others out. One that was
+// granted much sooner than storage answers a read has not asked storage.
+func (l *storageLock) excludes(roundTrip time.Duration) bool {
+	return !l.spare && l.isHeld() && l.took >= roundTrip/4
 }
 
 func (l *storageLock) isHeld() bool {

@@ -2,11 +2,13 @@ package mcpoauth
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"io"
 	"net/http"
 	"strconv"
 	"strings"
+	"time"
 
 	"go.uber.org/zap"
 
@@ -186,10 +188,13 @@ func (x *mcpCall) signSessionID(reply http.Header) {
 	}
 	key := cmp.Or(x.key, x.h.node.signingKey.Latest())
 	if key == nil {
-		key, _ = x.signingKey()
+		ctx, cancel := context.WithTimeout(x.r.Context(), 3*time.Second)
+		defer cancel()
+		key, _ = x.signingKey(ctx)
 	}
 	id := reply[sessionHeader][0]
-	if delete(reply, sessionHeader); key != nil {
+	delete(reply, sessionHeader)
+	if key != nil {
 		reply[sessionHeader] = []string{key.SignSessionID(x.conn, id)}
 	}
 }
@@ -200,7 +205,7 @@ func (x *mcpCall) sealMessageURL(reference string) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	key, err := x.signingKey() // an endpoint event answers a GET, which has the key already
+	key, err := x.signingKey(x.r.Context()) // an endpoint event answers a GET, which has asked for it already
 	if err != nil {
 		return nil, err
 	}

@@ -92,7 +92,7 @@ func (x *mcpCall) unbind() error {
 	if sealedURL == "" && !signed {
 		return nil
 	}
-	key, err := x.signingKey()
+	key, err := x.signingKey(x.r.Context())
 	if err != nil {
 		return err
 	}
@@ -112,9 +112,9 @@ func (x *mcpCall) unbind() error {
 	return nil
 }
 
-func (x *mcpCall) signingKey() (key *binding.Key, err error) {
+func (x *mcpCall) signingKey(ctx context.Context) (key *binding.Key, err error) {
 	if x.key == nil {
-		x.key, err = x.h.node.signingKey.Key(x.r.Context(), x.h.store, x.h.catalog.PublicURL)
+		x.key, err = x.h.node.signingKey.Key(ctx, x.h.store, x.h.catalog.PublicURL)
 	}
 	return x.key, err
 }
@@ -122,11 +122,15 @@ func (x *mcpCall) signingKey() (key *binding.Key, err error) {
 // keyForReply gets the signing key if the reply is likely to need it: for a
 // message URL, or a new session ID. Afterwards, a failure of storage would cost
 // the caller a result.
-func (x *mcpCall) keyForReply() (err error) {
-	if x.r.Method == http.MethodGet || x.key == nil && x.conn.Server.Shared() && x.message().Method == "initialize" {
-		_, err = x.signingKey()
+func (x *mcpCall) keyForReply() error {
+	shared := x.conn.Server.Shared()
+	if x.r.Method != http.MethodGet && (!shared || x.key != nil || x.message().Method != "initialize") {
+		return nil
 	}
-	return err
+	if _, err := x.signingKey(x.r.Context()); shared {
+		return err
+	}
+	return nil // few servers send a message URL, so the stream is worth a try without the key
 }
 
 // parsed returns the request's JSON-RPC envelope, which is empty if it has none.

@@ -83,7 +83,7 @@ func (n *simNode) insist(try func(session.Connection) error, refusals ...int) in
 			if s.suffered(faultHang) && slices.ContainsFunc(s.steps, func(step simStep) bool { return step.landed != nil }) {
 				delays++ // one is the time-out, and the late write may make all contenders lose
 			}
-			switch hit := n.faulted || s.suffered(faultOutage); {
+			switch hit := n.faulted || s.suffered(faultOutage, faultStall); {
 			case err == nil, slices.Contains(refusals, status), n.ctx.Err() != nil:
 			case status == http.StatusGone && s.disconnecting:
 			case errors.Is(err, record.ErrBusy):
@@ -120,6 +120,25 @@ func (n *simNode) rejected() { n.visit(simStoredToken) }
 
 var simStoredToken = simToken{grant: -1}
 
+// latecomer is a request that comes just as an outage ends.
+func (n *simNode) latecomer() {
+	time.Sleep(simLongTime + time.Second/2)
+	n.request()
+}
+
+// rejectedLater is rejected at a node that has not read the record for some time.
+func (n *simNode) rejectedLater() {
+	n.request()
+	time.Sleep(10 * time.Second)
+	n.rejected()
+}
+
+// relogin is a login after a disconnect.
+func (n *simNode) relogin() {
+	n.disconnect()
+	n.login()
+}
+
 // outdated is rejected at a node that cached its token a while ago.
 func (n *simNode) outdated() {
 	n.request()
@@ -134,7 +153,8 @@ func (n *simNode) visit(rejectUpTo simToken) (terms *streamTerms, grant int) {
 	n.insist(func(c session.Connection) error {
 		visit := &simVisit{node: n, rejectUpTo: rejectUpTo}
 		s.note(func() {
-			if visit.oldestGrant, visit.connected = s.oldestGrant, s.connected || s.loggedIn > 0; rejectUpTo == simStoredToken {
+			visit.oldestGrant, visit.loggedIn, visit.connected = s.oldestGrant, s.loggedIn, s.connected || s.loggedIn > 0
+			if rejectUpTo == simStoredToken {
 				visit.rejectUpTo = s.current().token()
 			}
 		})
@@ -219,7 +239,7 @@ func (n *simNode) complete(grant int) {
 			})
 			s.loggedIn = max(s.loggedIn, grant)
 			n.followUp(grant)
-		} else if !rivals && !n.faulted && !s.suffered(faultOutage) {
+		} else if !rivals && !n.faulted && !s.suffered(faultOutage, faultStall) {
 			s.broke(3, "%s refused the only callback with %d", n, status)
 		}
 	})
@@ -246,7 +266,7 @@ func (n *simNode) disconnect() {
 		return err
 	})
 	s.note(func() {
-		if took := time.Since(begun); took > record.Freshness && !n.faulted && !s.suffered(faultOutage) {
+		if took := time.Since(begun); took > record.Freshness && !n.faulted && !s.suffered(faultOutage, faultStall) {
 			s.broke(5, "the disconnect at %s took %s", n, took)
 		}
 		if status == http.StatusOK {
@@ -399,10 +419,13 @@ func (s *simulation) checkNothingLost(ses *session.Session, stored int) {
 }
 
 // simLosses are the faults after which a node cannot finish what it began.
-var simLosses = []simFault{faultCrash, faultFail, faultLanded, faultLate, faultAbsent, faultBlip, faultOutage, faultReload, faultHangUp, faultHang}
+var simLosses = []simFault{faultCrash, faultFail, faultLanded, faultLate, faultAbsent, faultBlip, faultOutage, faultStall, faultReload, faultHangUp, faultHang}
 
 // checkLeftovers sees that nothing piles up unless something has failed.
 func (s *simulation) checkLeftovers() {
+	if now := s.current(); s.deadOwner && len(s.faults) == 0 && s.switches == 0 && !s.haunted && now.own() && now.at.term == 1 && s.values[now.at.inTerm(0).recordKey()].data != nil {
+		s.broke(2, "the record of the term that was taken over is left behind")
+	}
 	if s.suffered(simLosses...) || s.deadOwner {
 		return
 	}

@@ -36,6 +36,7 @@ type simVisit struct {
 	node        *simNode
 	oldestGrant int  // when the request began
 	connected   bool // likewise
+	loggedIn    int  // likewise
 	rejectUpTo  simToken
 	taken       simToken
 }
@@ -49,7 +50,7 @@ func (v *simVisit) status(r *http.Request) int {
 		v.node.sim.note(func() { v.node.sim.broke(5, "a request at %s carried the old token %v", v.node, t) })
 	}
 	v.node.sim.note(func() {
-		if s := v.node.sim; t.grant == 0 && v.connected && !s.disconnecting && !s.mayReuse {
+		if s := v.node.sim; t.grant == 0 && (v.connected && !s.disconnecting && !s.mayReuse || v.loggedIn > 0 && s.current().token().grant == v.loggedIn) {
 			s.broke(7, "a request at %s carried no token", v.node)
 		}
 	})

@@ -31,6 +31,7 @@ const (
 	faultAbsent simFault = "absent"  // the node's calls fail until time passes; reads report their keys absent
 	faultBlip   simFault = "blip"    // one read fails, and reports its key absent
 	faultOutage simFault = "outage"  // storage is down for all nodes, for longer than a lease
+	faultStall  simFault = "stall"   // the same, but its calls hang instead of failing
 	faultSlow   simFault = "slow"    // the provider takes longer than a lease
 	faultHangUp simFault = "hang-up" // the caller leaves
 	faultReload simFault = "reload"  // the config is replaced, and its storage client closed
@@ -42,7 +43,7 @@ const (
 // the same as one before the next write.
 var simFaults = map[string][]simFault{
 	opLoad:   {faultPause, faultFreeze, faultFail, faultHang, faultAbsent, faultBlip},
-	opStore:  {faultPause, faultFreeze, faultCrash, faultFail, faultLanded, faultLate, faultHang, faultOutage, faultHangUp, faultReload},
+	opStore:  {faultPause, faultFreeze, faultCrash, faultFail, faultLanded, faultLate, faultHang, faultOutage, faultStall, faultHangUp, faultReload},
 	opDelete: {faultPause, faultFreeze, faultCrash, faultFail, faultLanded, faultLate, faultHang},
 	opLock:   {faultPause, faultFreeze, faultCrash, faultFail, faultHangUp},
 	opUnlock: {faultPause, faultFreeze, faultCrash, faultFail, faultHang},
@@ -123,6 +124,7 @@ type simulation struct {
 	switches  int
 	idle      int // how often time has passed since the last write
 	downUntil time.Time
+	stalls    bool        // until then
 	timeOuts  []time.Time // of the calls that hang
 	blipped   bool
 	begun     time.Time
@@ -233,7 +235,8 @@ func (s *simulation) inject(c *simCall, f simFault) {
 	case faultFreeze, faultCrash:
 		n.stopped, n.until = f, now.Add(leaseTime)
 		s.mayReuse = s.mayReuse || n.holdsToken
-	case faultOutage:
+	case faultOutage, faultStall:
+		s.stalls = f == faultStall
 		s.downUntil = now.Add(simLongTime)
 	case faultSlow:
 		c.due = now.Add(simLongTime)

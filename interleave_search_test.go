@@ -4,11 +4,16 @@ import (
 	"hash/crc32"
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"testing"
 )
 
 // simBound is how many moves of each kind a schedule may hold.
-type simBound struct{ switches, faults int }
+type simBound struct {
+	switches, faults int
+	only             simFault // if set, the one kind of fault
+	at               string   // and the end of the keys that it befalls
+}
 
 // simPlan is a schedule: its moves, by step.
 type simPlan []plannedMove
@@ -120,7 +125,9 @@ func (x *simSearch) explore(plan simPlan, left simBound) (later footprint) {
 		worthwhile := step.call == nil || later.conflicts(step.by, step.call)
 		for _, m := range step.moves() {
 			rest := left
-			if m.fault != noFault {
+			if m.fault != noFault && left.only != noFault && (m.fault != left.only || !strings.HasSuffix(step.call.key, left.at)) {
+				continue
+			} else if m.fault != noFault {
 				rest.faults--
 			} else if rest.switches--; !worthwhile || asleep[i]&(1<<m.to) != 0 {
 				continue

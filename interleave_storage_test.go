@@ -166,6 +166,8 @@ func (s *simulation) serve(c *simCall, f simFault) {
 		}
 	case f == faultBlip && s.mayHide(c.key):
 		s.blipped, c.err = true, fs.ErrNotExist
+	case s.stalls && time.Now().Before(s.downUntil) && c.op != opLock:
+		c.hangs, c.err, s.timeOuts = true, errSimFault, append(s.timeOuts, time.Now().Add(storageTimeout))
 	case f == faultFail || f == faultBlip || c.via.closed.Load() || time.Now().Before(s.downUntil):
 		c.err = errSimFault
 	case c.op == opLoad:

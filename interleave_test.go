@@ -31,19 +31,22 @@ import (
 var interleaveDeep = flag.Bool("interleave.deep", false, "search many more interleavings")
 
 var simOps = map[string]func(*simNode){
-	"request":    (*simNode).request,
-	"rejected":   (*simNode).rejected,
-	"anonymous":  (*simNode).anonymous,
-	"outdated":   (*simNode).outdated,
-	"begin":      (*simNode).begin,
-	"start-over": (*simNode).startOver,
-	"callback":   (*simNode).callback,
-	"stray":      (*simNode).strayCallback,
-	"login":      (*simNode).login,
-	"disconnect": (*simNode).disconnect,
-	"edit":       (*simNode).edit,
-	"read":       (*simNode).read,
-	"listen":     (*simNode).listen,
+	"request":        (*simNode).request,
+	"rejected":       (*simNode).rejected,
+	"anonymous":      (*simNode).anonymous,
+	"latecomer":      (*simNode).latecomer,
+	"rejected-later": (*simNode).rejectedLater,
+	"relogin":        (*simNode).relogin,
+	"outdated":       (*simNode).outdated,
+	"begin":          (*simNode).begin,
+	"start-over":     (*simNode).startOver,
+	"callback":       (*simNode).callback,
+	"stray":          (*simNode).strayCallback,
+	"login":          (*simNode).login,
+	"disconnect":     (*simNode).disconnect,
+	"edit":           (*simNode).edit,
+	"read":           (*simNode).read,
+	"listen":         (*simNode).listen,
 }
 
 // simRow is a start, an operation for each of two nodes, and how far to search.
@@ -69,6 +72,13 @@ func simRows() []simRow {
 		{"awaited anonymous login", usual, deep},
 		{"announced anonymous callback", usual, deep},
 		{"succeeded request request", []simBound{{faults: 1}}, lessDeep},
+		{"valid anonymous relogin", []simBound{{switches: 2}}, lessDeep},
+		{"expired request latecomer", []simBound{{faults: 1}}, lessDeep},
+		{"lingering rejected-later read", []simBound{{faults: 1}}, lessDeep},
+		{"lingering callback read", []simBound{{faults: 1}}, lessDeep},
+		{"pending callback disconnect", []simBound{{1, 1, faultAbsent, ".ended"}}, nil},
+		{"empty edit edit", []simBound{{1, 1, faultBlip, ".record"}}, deep},
+		{"expired edit edit", []simBound{{3, 1, faultLate, ".claim"}}, nil},
 		{"valid listen disconnect", usual, deep},
 		{"valid request login", []simBound{{switches: 2}}, deep},
 		{"valid rejected rejected", []simBound{{switches: 2}}, deep},
@@ -96,7 +106,7 @@ func TestInterleaveTwoNodes(t *testing.T) {
 	for _, row := range simRows() {
 		bounds, words := row.usual, strings.Fields(row.scenario)
 		if *interleaveDeep {
-			bounds = row.deep
+			bounds = slices.Concat(row.deep, slices.DeleteFunc(slices.Clone(bounds), func(b simBound) bool { return b.only == noFault }))
 		} else if simInAHurry() {
 			bounds = []simBound{{switches: 1}}
 		}
@@ -129,7 +139,7 @@ func TestInterleaveThreeNodes(t *testing.T) {
 	} else if simInAHurry() {
 		seeds = 300
 	}
-	starts := []string{"expired", "expired", "valid", "pending", "orphaned", "haunted", "announced", "succeeded"}
+	starts := []string{"expired", "expired", "valid", "pending", "orphaned", "haunted", "announced", "succeeded", "lingering"}
 	ops := append(slices.Sorted(maps.Keys(simOps)), "request", "request", "rejected", "callback")
 	for seed := range seeds {
 		random := rand.New(rand.NewPCG(seed, 0))
@@ -161,6 +171,7 @@ type simWorld struct {
 	pending   int // the grant of the pending login
 	deadOwner bool
 	halfEnded bool
+	haunted   bool
 }
 
 var (
@@ -223,6 +234,14 @@ func simSetUp(t *testing.T) {
 		n.edit()
 		n.sim.note(func() { n.sim.deadOwner = false })
 	})
+	derive("lingering", "orphaned", func(n *simNode) { // and the earlier term's, with a spent token, was never deleted
+		s, key := n.sim, position{id: n.sim.id}.recordKey()
+		var old simValue
+		s.note(func() { old = s.values[key] })
+		n.request()
+		grant := n.connect(true)
+		s.note(func() { s.values[key], s.pending, s.deadOwner = old, grant, false })
+	})
 	derive("half-ended", "valid", func(n *simNode) { // a disconnect failed after its tombstone
 		_ = n.currentStore().put(n.ctx, position{id: n.sim.id}.genEndKey(), tombstone())
 		n.sim.note(func() { n.sim.halfEnded = true })
@@ -234,6 +253,7 @@ func simSetUp(t *testing.T) {
 			v, ses, key := assert.Must(now.open(simKeys)), now.session(), now.at.recordKey()
 			ses.Wanted = []string{"dead"}
 			session.Part.Put(&v.Record, ses)
+			s.haunted = true
 			s.late = []*simCall{{node: n, op: opStore, key: key, value: simKeys.Seal(key, envelope{v.at.rev + 1, v.Record}), base: s.values[key].version}}
 		})
 	})

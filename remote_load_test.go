@@ -83,6 +83,10 @@ func TestACrowdOfExpiredTokensDrains(t *testing.T) {
 	})
 }
 
+func madeUp(holder record.HolderID) remoteGrant {
+	return remoteGrant{ClientID: "https://client.test/id", Refresh: "mcpt_" + holder.String() + ".book.1.tag"}
+}
+
 func TestOneCallerCannotUseUpStorage(t *testing.T) {
 	for name, request := range map[string]func(remoteNode, int){
 		"a server with no sign-in": func(n remoteNode, _ int) { n.call("agent", "open") },
@@ -91,20 +95,23 @@ func TestOneCallerCannotUseUpStorage(t *testing.T) {
 		"disconnects": func(n remoteNode, i int) {
 			n.do("agent", http.MethodPost, fmt.Sprint("/oauth/mcp/disconnect/demo@", i), "")
 		},
-		"made-up refresh tokens": func(n remoteNode, i int) {
-			n.refresh(remoteGrant{ClientID: "https://client.test/id", Refresh: fmt.Sprintf("mcpt_%x.book.1.tag", record.Hash(fmt.Sprint(i)))})
-		},
+		"made-up refresh tokens": func(n remoteNode, i int) { n.refresh(madeUp(record.Hash(fmt.Sprint(i)))) },
+		"some in another's name": func(n remoteNode, _ int) { n.refresh(madeUp(record.Identity{Actor: "first"}.HolderID())) },
+		"some in nobody's name":  func(n remoteNode, _ int) { n.refresh(madeUp(record.Nobody)) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			onRemote(t, func(r *remote) {
 				n := r.inUse(20)
+				g := n.approve("first")
 				time.Sleep(time.Hour)
 				n.connect("cached", "demo", n)
 				r.set(func() { r.delay = roundTrip })
 				n.undisturbed("cached", func() {
 					time.AfterFunc(3*time.Second, func() { r.atMost("another's refresh", timed(func() { n.expectServed("first") }), 5*time.Second) })
+					time.AfterFunc(3*time.Second, func() { r.atMost("a client's refresh", timed(func() { n.keep(g, n.refresh(g)) }), 5*time.Second) })
+					time.AfterFunc(3*time.Second, func() { r.atMost("a login", timed(func() { n.connect("new", "demo", n) }), 15*time.Second) })
 					all(make([]string, crowdOf(1500)), func(i int, _ string) { request(n, i) })
-					time.Sleep(10 * time.Second)
+					time.Sleep(20 * time.Second)
 				})
 			})
 		})
@@ -316,13 +323,18 @@ func TestAResultNeedsNoStorage(t *testing.T) {
 	}
 }
 
+func readOnly(op, _ string) error {
+	if op == opLoad {
+		return nil
+	}
+	return errors.New("no space left")
+}
+
 func TestReadOnlyStorageRefusesPromptly(t *testing.T) {
 	onRemote(t, func(r *remote) {
 		n := r.inUse(0)
 		time.Sleep(time.Hour)
-		r.set(func() {
-			r.fault = func(op, _ string) error { return map[bool]error{true: errors.New("no space left")}[op != opLoad] }
-		})
+		r.set(func() { r.fault = readOnly })
 		r.atMost("the refusal", timed(func() { n.expect(n.call("first", "demo"), "storage is unavailable") }), 3*time.Second)
 		r.atMost("those of a queue", timed(func() {
 			all(make([]string, 40), func(int, string) {
@@ -333,6 +345,37 @@ func TestReadOnlyStorageRefusesPromptly(t *testing.T) {
 		r.set(func() { r.fault = nil })
 		r.atMost("the wait afterwards", n.insist("first"), 0)
 	})
+}
+
+func TestAStreamNeedsNoWrite(t *testing.T) {
+	onRemote(t, func(r *remote) {
+		n := r.inUse(0)
+		r.set(func() { r.fault = readOnly })
+		n.expect(n.do("first", http.MethodGet, "/mcp/demo", ""), "served first")
+	})
+}
+
+// The waiter's calls are slow to fail, so it outlasts the outage. It must still
+// leave the owner the time to come back and save its token.
+func TestAWaiterThatOutlastsAnOutageTakesNothingOver(t *testing.T) {
+	for outage := 21 * time.Second; outage < 40*time.Second; outage += time.Second {
+		t.Run(outage.String(), func(t *testing.T) {
+			onRemote(t, func(r *remote) {
+				owner, waiter := r.inUse(0), r.start(0)
+				time.Sleep(time.Hour)
+				r.set(func() { r.providerTakes = 5 * time.Second })
+				time.AfterFunc(time.Second, func() {
+					r.set(func() { owner.client.failsAfter, waiter.client.failsAfter = time.Minute, 9*time.Second })
+					time.Sleep(outage)
+					r.set(func() { owner.client.failsAfter, waiter.client.failsAfter = 0, 0 })
+				})
+				all(make([]string, 2), func(i int, _ string) {
+					time.Sleep(time.Duration(i) * time.Second / 2)
+					[]remoteNode{owner, waiter}[i].insist("first")
+				})
+			})
+		})
+	}
 }
 
 func TestALeaseFromTheFutureLastsOneLease(t *testing.T) {

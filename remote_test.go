@@ -47,17 +47,18 @@ type remote struct {
 	core    *zap.Logger
 	callers context.Context
 
-	mu      sync.Mutex
-	values  map[string][]byte
-	locks   map[string]bool
-	calls   int // apart from the polls
-	polls   int
-	delay   time.Duration
-	noLock  bool                       // Lock and Unlock do nothing
-	fault   func(op, key string) error // errLanded and fs.ErrNotExist have their special meanings
-	serials map[string]int             // of each grant's newest refresh token
-	reuses  int
-	serve   func(*http.Request) *http.Response // in place of the MCP server, if it returns a reply
+	mu            sync.Mutex
+	values        map[string][]byte
+	locks         map[string]bool
+	calls         int // apart from the polls
+	polls         int
+	delay         time.Duration
+	noLock        bool                       // Lock and Unlock do nothing
+	fault         func(op, key string) error // errLanded and fs.ErrNotExist have their special meanings
+	serials       map[string]int             // of each grant's newest refresh token
+	reuses        int
+	providerTakes time.Duration
+	serve         func(*http.Request) *http.Response // in place of the MCP server, if it returns a reply
 }
 
 var errLanded = errors.New("the write has landed, but its reply is lost")
@@ -105,23 +106,24 @@ func (r *remote) failOneIn(n int, seed uint64) {
 type remoteClient struct {
 	certmagic.Storage
 	*remote
-	pool   chan struct{}
-	cutOff bool
+	pool       chan struct{}
+	cutOff     bool
+	failsAfter time.Duration // if set, every call does
 }
 
 func (c *remoteClient) call(op, key string, do func() error) (err error) {
 	c.pool <- struct{}{}
 	defer func() { <-c.pool }()
-	var delay time.Duration
-	c.set(func() { delay = c.delay })
-	time.Sleep(delay)
+	var delay, failsAfter time.Duration
+	c.set(func() { delay, failsAfter = c.delay, c.failsAfter })
+	time.Sleep(delay + failsAfter)
 	c.set(func() {
 		if op == opLoad && key == bellKey {
 			c.polls++
 		} else {
 			c.calls++
 		}
-		if c.cutOff {
+		if c.cutOff || failsAfter > 0 {
 			err = errSimFault
 		} else if c.fault != nil {
 			err = c.fault(op, key)
@@ -188,7 +190,8 @@ func reply(status int, body string) *http.Response {
 // The one at /open needs none. A token is "<person>.<serial>".
 func (r *remote) RoundTrip(req *http.Request) (*http.Response, error) {
 	var serve func(*http.Request) *http.Response
-	r.set(func() { serve = r.serve })
+	var providerTakes time.Duration
+	r.set(func() { serve, providerTakes = r.serve, r.providerTakes })
 	person, _, _ := strings.Cut(strings.TrimPrefix(req.Header.Get("Authorization"), "Bearer "), ".")
 	switch document := simDocuments[req.URL.Path]; {
 	case document != "":
@@ -196,6 +199,7 @@ func (r *remote) RoundTrip(req *http.Request) (*http.Response, error) {
 	case req.URL.Path == "/register":
 		return reply(http.StatusCreated, `{"client_id":"registered","token_endpoint_auth_method":"none"}`), nil
 	case req.URL.Path == simTokenPath:
+		defer time.Sleep(providerTakes)
 		return r.issue(req), nil
 	case person == "" && req.URL.Path != "/open":
 		return reply(http.StatusUnauthorized, ""), nil

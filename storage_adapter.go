@@ -86,7 +86,7 @@ func (p position) recordKey() string  { return p.termKey("record") }
 func (p position) claimKey() string   { return p.termKey(fmt.Sprintf("r%d.claim", p.rev)) }
 func (p position) leaseKey() string   { return p.termKey(fmt.Sprintf("r%d.lease", p.rev)) }
 
-// lockName is never used twice: reusing a name is where backends' locks fail.
+// lockName is new for each revision: handing one name on is where backends' locks fail.
 func (p position) lockName() string {
 	return fmt.Sprintf("mcp_oauth_%s_g%d_t%d_r%d", p.id, p.gen, p.term, p.rev)
 }
@@ -170,8 +170,8 @@ func (s *store) write(ctx context.Context, v *version) error {
 	return s.putOnce(ctx, term.recordKey(), v.sealed.box)
 }
 
-func (s *store) Count(ctx context.Context, id record.ID, name string) (uint64, error) {
-	return admitted(ctx, s, id, record.Claimed, func() (uint64, error) {
+func (s *store) Count(ctx context.Context, id record.ID, name string, why record.Purpose) (uint64, error) {
+	return admitted(ctx, s, id, why, func() (uint64, error) {
 		value, err := s.load(ctx, countKey(id, name))
 		n, _ := strconv.ParseUint(string(value), 10, 64) // absent or damaged is zero
 		return n, err

@@ -79,6 +79,17 @@ func (s *store) loadOnce(ctx context.Context, key string) (value []byte, err err
 	return value, err
 }
 
+var errHidden = storageError(errors.New("a key that exists was reported absent"))
+
+// loadPresent is loadOnce for a key that should exist.
+func (s *store) loadPresent(ctx context.Context, key string) ([]byte, error) {
+	value, err := s.loadOnce(ctx, key)
+	if err == nil && value == nil {
+		return nil, errHidden
+	}
+	return value, err
+}
+
 // put is for a value that does no harm if a failed attempt lands much later.
 func (s *store) put(ctx context.Context, key string, value []byte) error {
 	return retryAfter(ctx, putPauses, func() error { return s.putOnce(ctx, key, value) })

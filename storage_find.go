@@ -3,7 +3,6 @@ package mcpoauth
 import (
 	"bytes"
 	"context"
-	"errors"
 	"slices"
 	"strconv"
 
@@ -17,11 +16,11 @@ import (
 // that exists: the record itself, or else the witnesses.
 
 // care is how much it takes to believe that a term has no record of its own.
-type care struct{ witnesses, sightings int }
+type care struct{ witnesses, looks int }
 
 var (
-	usualCare = care{witnesses: 4, sightings: 2}
-	greatCare = care{witnesses: len(witnessNames), sightings: 3} // where the absence would sign somebody out
+	usualCare = care{witnesses: 4, looks: 2}
+	greatCare = care{witnesses: len(witnessNames), looks: 3} // where the absence would sign somebody out
 )
 
 func (p position) genEnds(gen uint64) string   { return p.inGen(gen).genEndKey() }
@@ -53,18 +52,18 @@ func (s *store) find(ctx context.Context, from position) (sealedRecord, error) {
 // and the earlier one been deleted, between the loads of the two.
 func (s *store) confirm(ctx context.Context, found sealedRecord, c care) (sealedRecord, error) {
 	var last sealedRecord
-	for sightings := 0; ; {
+	for looks := 0; ; {
 		var err error
 		if found, err = s.catchUp(ctx, found); err != nil {
 			return found, err
 		}
-		if sightings++; !found.same(last) {
-			sightings = 1
+		if looks++; !found.same(last) {
+			looks = 1
 		}
 		switch {
-		case sightings == c.sightings:
+		case looks == c.looks:
 			return found, nil
-		case sightings == 1 && !found.own():
+		case looks == 1 && !found.own():
 			err = s.witness(ctx, c.witnesses)
 		}
 		if last = found; err == nil {
@@ -158,8 +157,6 @@ func (s *store) firstAbsent(ctx context.Context, from uint64, key func(uint64) s
 	return low, nil
 }
 
-var errHidden = storageError(errors.New("a key that exists was reported absent"))
-
 // witness shows that the backend can tell absent from failed just now. It reads
 // several keys, as a backend that spreads keys over servers may have lost only one.
 func (s *store) witness(ctx context.Context, n int) error {
@@ -185,10 +182,7 @@ func (s *store) readWitnesses(ctx context.Context, n int) error {
 		return err
 	}
 	return retry(ctx, func() error {
-		value, err := s.loadOnce(ctx, witnessKey(i))
-		if err == nil && value == nil {
-			return errHidden
-		}
+		_, err := s.loadPresent(ctx, witnessKey(i))
 		return err
 	})
 }

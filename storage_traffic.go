@@ -16,7 +16,7 @@ import (
 // traffic is a node's use of its storage.
 type traffic struct {
 	gate    task.Gate[lane]
-	holders task.Queues[record.HolderID] // maxPerHolder at a time
+	holders task.Queues[share]           // maxPerHolder at a time
 	surveys task.Queues[record.HolderID] // one at a time
 	latency atomic.Int64                 // of the latest read, in nanoseconds
 
@@ -27,6 +27,12 @@ type traffic struct {
 
 // maxPerHolder bounds the share of storage that one person's requests can take.
 const maxPerHolder = 4
+
+// share keeps what anybody may claim about a holder from holding up the holder's own work.
+type share struct {
+	holder  record.HolderID
+	claimed bool
+}
 
 // lane is a kind of work for one server: a session's name is the same for all people.
 type lane struct {
@@ -40,6 +46,7 @@ const (
 	peeking   record.Purpose = "peek"
 	surveying record.Purpose = "survey"
 	watching  record.Purpose = "watch"
+	awaiting  record.Purpose = "await" // somebody else's lease
 	changing  record.Purpose = "change"
 	ending    record.Purpose = "end"
 )
@@ -64,13 +71,15 @@ func (s *store) enter(ctx context.Context, l lane) (leave func(), err error) {
 func admitted[T any](ctx context.Context, s *store, id record.ID, why record.Purpose, work func() (T, error)) (none T, err error) {
 	ctx, cancel := withPatience(ctx)
 	defer cancel()
-	leaveHolder, err := s.shared.traffic.holders.Enter(ctx, id.Holder)
+	leaveHolder, err := s.shared.traffic.holders.Enter(ctx, share{id.Holder, why == record.Claimed})
 	if err != nil {
 		return none, err
 	}
 	defer leaveHolder()
 	leave, err := s.enter(ctx, lane{id.Name, why})
-	if err != nil {
+	if errors.Is(err, record.ErrBusy) { // the caller's own time has run out, but no other request is to blame
+		return none, errBehind
+	} else if err != nil {
 		return none, err
 	}
 	defer leave()

@@ -64,7 +64,15 @@ func (s *Service) Approve(ctx context.Context, c session.Connection, asked Conse
 		TicketBook: authserver.NewTicketBook(asked.Request), Target: c.Name(), Session: c.ID.String(), Snapshot: snapshot,
 		WasConnected: connected && c.Server.MayManage(c.Caller) == nil,
 	}
+	a.ID = s.Store.Keys().Tag(bookLabel(c.Caller.HolderID()), a.ID)
+	used, err := s.usedLately(ctx, c.PersonID())
+	if err != nil {
+		return "", err
+	}
 	_, err = person.Part.Change(ctx, s.Store, c.PersonID(), func(p *person.Person) error {
+		for _, book := range used {
+			p.NoteUse(book)
+		}
 		p.Identity, a.Repairs = c.Caller, repairsBefore(&a, p.Approvals)
 		p.Approve(a)
 		return nil

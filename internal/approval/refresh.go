@@ -46,14 +46,35 @@ func (s *Service) noteUse(p presented, book authserver.TicketBook) {
 	go func() {
 		defer s.Sessions.Tasks.End()
 		_, _ = person.Part.Change(context.Background(), s.Store, s.personID(p.holder), func(stored *person.Person) error {
-			a := stored.Approval(p.BookID)
-			if a == nil || sameDay(a.Rotated, book.Rotated) {
+			if a := stored.Approval(p.BookID); a == nil || sameDay(a.Rotated, book.Rotated) {
 				return record.ErrNoChange
 			}
-			a.Serial, a.Rotated = max(a.Serial, book.Serial), book.Rotated
+			stored.NoteUse(book)
 			return nil
 		})
 	}()
+}
+
+// usedLately keeps a person who is at the limit of approvals from losing one that
+// is in use. Of the first few in line to go, it returns those that have been
+// refreshed since the record was last told.
+func (s *Service) usedLately(ctx context.Context, id record.ID) (used []authserver.TicketBook, err error) {
+	p, err := person.Part.Read(ctx, s.Store, id)
+	if err != nil || len(p.Approvals) < person.MaxApprovals {
+		return nil, err
+	}
+	slices.SortFunc(p.Approvals, person.ByLastUse)
+	for _, a := range p.Approvals[:16] {
+		serial, err := s.Store.Count(ctx, id, a.ID, record.Presented)
+		if err != nil || serial <= a.Serial {
+			return used, err
+		}
+		if a.Serial = serial; sameDay(a.Rotated, time.Now()) { // else it was that day, or the record would know
+			a.Rotated = time.Now()
+		}
+		used = append(used, a.TicketBook)
+	}
+	return used, nil
 }
 
 // checkStillUseful fails a refresh when only a new authorization can mend the connection.

@@ -20,6 +20,10 @@ type presented struct {
 	serial   uint64       // of the newest ticket that was issued
 }
 
+// bookLabel is for the tag in an approval's ID. With that, a node can tell a genuine
+// ticket from a made-up one without storage, and serve it ahead of a flood of those.
+func bookLabel(holder record.HolderID) string { return "ticket book " + holder.String() }
+
 // lookUp finds the approval behind a code or refresh token, for its own client only.
 func (s *Service) lookUp(ctx context.Context, text string, client authserver.Credentials) (p presented, err error) {
 	var ok bool
@@ -27,10 +31,17 @@ func (s *Service) lookUp(ctx context.Context, text string, client authserver.Cre
 	if p.holder, ok = record.ParseHash(p.Holder); !ok {
 		return p, authserver.ErrUnknownTicket
 	}
+	why := record.Claimed
+	if s.Store.Keys().Tagged(bookLabel(p.holder), p.BookID) {
+		why = record.Presented
+	}
 	var stored person.Person
 	err = task.Together(
-		func() (err error) { stored, p.stamp, err = s.readPerson(ctx, p.holder, record.Claimed); return err },
-		func() (err error) { p.serial, err = s.Store.Count(ctx, s.personID(p.holder), p.BookID); return err },
+		func() (err error) { stored, p.stamp, err = s.readPerson(ctx, p.holder, why); return err },
+		func() (err error) {
+			p.serial, err = s.Store.Count(ctx, s.personID(p.holder), p.BookID, why)
+			return err
+		},
 	)
 	if err != nil {
 		return p, err

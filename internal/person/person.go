@@ -72,10 +72,20 @@ const MaxApprovals = 500
 func (p *Person) Approve(a Approval) {
 	p.Drop((*Approval).Expired)
 	if len(p.Approvals) >= MaxApprovals {
-		unused := slices.MinFunc(p.Approvals, func(a, b Approval) int { return a.Rotated.Compare(b.Rotated) })
+		unused := slices.MinFunc(p.Approvals, ByLastUse)
 		p.Drop(func(a *Approval) bool { return a.ID == unused.ID })
 	}
 	p.Approvals = append(p.Approvals, a)
+}
+
+// ByLastUse puts the approval that is longest unused first.
+func ByLastUse(a, b Approval) int { return a.Rotated.Compare(b.Rotated) }
+
+// NoteUse brings an approval, if it still stands, up to a later state of its book.
+func (p *Person) NoteUse(book authserver.TicketBook) {
+	if a := p.Approval(book.ID); a != nil && book.Rotated.After(a.Rotated) {
+		a.Serial, a.Rotated = max(a.Serial, book.Serial), book.Rotated
+	}
 }
 
 // Approval returns the approval with the ID, or nil.

@@ -92,7 +92,7 @@ type Store interface {
 	// Count, SetCount and DropCount keep a named number beside a record. It has no
 	// owner and is not sealed. It may read too low, after a late write or a hidden
 	// failure, and is zero if it was never set.
-	Count(ctx context.Context, id ID, name string) (uint64, error)
+	Count(ctx context.Context, id ID, name string, why Purpose) (uint64, error)
 	SetCount(ctx context.Context, id ID, name string, n uint64) error
 	DropCount(ctx context.Context, id ID, name string) error
 
@@ -111,9 +111,10 @@ type Purpose string
 
 // After the first of these, an absent record would sign somebody out, so the store makes surer of it.
 const (
-	FirstUse Purpose = "first use" // the node knows nothing of the record
-	Recheck  Purpose = "recheck"   // the node has relied on it
-	Claimed  Purpose = "claimed"   // a caller who is not yet trusted says that it exists
+	FirstUse  Purpose = "first use" // the node knows nothing of the record
+	Recheck   Purpose = "recheck"   // the node has relied on it
+	Presented Purpose = "presented" // a caller has brought something that was issued from it
+	Claimed   Purpose = "claimed"   // a caller says so, who may be anybody
 )
 
 // Lease is the ownership of a record. It ends with Release, Commit or any error.

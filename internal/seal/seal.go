@@ -40,6 +40,7 @@ type Ring struct{ keys atomic.Pointer[keyList] }
 type keyList struct {
 	ids     []KeyID
 	ciphers []cipher.AEAD
+	tagKeys []string
 }
 
 // NewKey returns a random key in the form that Parse takes.
@@ -64,7 +65,7 @@ func Parse(keys []string) (*Ring, error) {
 		if len(key) != keySize {
 			return nil, fmt.Errorf("key %d is base64 of %d bytes, not %d", i+1, len(key), keySize)
 		}
-		derived, err := hkdf.Key(sha256.New, key, nil, "mcp_oauth seal v1", keySize+len(KeyID{}))
+		derived, err := hkdf.Key(sha256.New, key, nil, "mcp_oauth seal v1", keySize+len(KeyID{})+keySize)
 		if err != nil {
 			return nil, err
 		}
@@ -73,6 +74,7 @@ func Parse(keys []string) (*Ring, error) {
 			return nil, err
 		}
 		r.ids = append(r.ids, KeyID(derived[keySize:]))
+		r.tagKeys = append(r.tagKeys, string(derived[keySize+len(KeyID{}):]))
 		r.ciphers = append(r.ciphers, aead)
 	}
 	ring := new(Ring)

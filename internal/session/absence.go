@@ -52,7 +52,8 @@ func (c Connection) AskToConnect(ctx context.Context, cred *Credential, method s
 	if method == "" || method == "initialize" || method == "server/discover" || !cred.absence.wantsChallenge {
 		keep = nil
 	}
-	if cred.refused.Store(true); (keep != nil || cred.absence.wantsMark) && c.noteAbsence(ctx, cred, keep) {
+	cred.refused.Store(true)
+	if (keep != nil || cred.absence.wantsMark) && c.noteAbsence(ctx, cred, keep) {
 		c.manager.Memory.forget(c.ID)
 		if next, err := c.Credential(ctx); err != nil || next.HasToken() {
 			return next, err

@@ -1,6 +1,12 @@
 package task
 
-import "context"
+import (
+	"context"
+	"time"
+)
+
+// maxHoldUp is how long a run that hangs holds up the next.
+const maxHoldUp = 2 * time.Second
 
 // Batch is Shared for callers who need work that begins after they have asked,
 // as a read must if it is to see every earlier write. Those who come while the
@@ -14,8 +20,11 @@ type Batch[T any] struct {
 // for whatever it needs, and calls begin when it takes no further callers.
 func (b *Batch[T]) Run(ctx context.Context, key string, work func(begin func()) (T, error)) (T, error) {
 	return b.next.Run(ctx, key, func() (T, error) {
-		leave, _ := b.running.Enter(context.Background(), key) // fails only with its context
-		defer leave()
+		patience, cancel := context.WithTimeout(context.Background(), maxHoldUp)
+		defer cancel()
+		if leave, err := b.running.Enter(patience, key); err == nil {
+			defer leave()
+		}
 		return work(func() { b.next.running.Forget(key) })
 	})
 }

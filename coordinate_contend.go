@@ -1,0 +1,197 @@
+package mcpoauth
+
+import (
+	"bytes"
+	"context"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/task"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/telemetry"
+)
+
+// maxGap is far shorter than any outage that lets a living owner's lease run out.
+const maxGap = 8 * time.Second
+
+// contender is one caller's attempt to get the lease on a record.
+type contender struct {
+	store     *store
+	abandoned *position // where this caller's own lease was left behind
+
+	lock     *storageLock
+	tried    bool
+	littered position // where it may have left a claim and a lease
+
+	rival     position // where it has found somebody's claim
+	rivalSeen time.Time
+
+	// While it waits for a lease:
+	waited   bool      // as the metric has counted
+	seen     []byte    // the lease that it last found
+	seenEnds time.Time // when that ends
+	expired  time.Time // when it first found that lease expired
+	heard    time.Time // when storage last answered
+	working  time.Time // since when storage has answered without a gap
+}
+
+// try makes one move toward owning v, and returns nil until it has a lease. It
+// also reports whether v is then known to be current still.
+func (c *contender) try(ctx context.Context, v version) (won *lease, current bool, err error) {
+	at := v.at
+	held, over, err := c.inspect(ctx, at)
+	if err != nil {
+		return nil, false, err
+	}
+	if held && !over {
+		if !c.waited {
+			c.waited = true
+			telemetry.LeaseWaits.Inc()
+		}
+		c.unlock()
+		return nil, false, nil
+	}
+	target := at
+	if over {
+		target = at.inTerm(at.term + 1)
+	}
+	if rescue := over && c.abandoned != nil; !c.mayGoOn(ctx, target) && !rescue { // an unsaved result must get in before others spend the old token
+		return nil, false, nil
+	}
+	if ctx.Err() != nil { // the caller has been told to try again, and must not find this lease in the way
+		return nil, false, context.Cause(ctx)
+	}
+
+	if over {
+		won, err = c.takeOver(at, target)
+	} else {
+		won, current, err = c.store.split(at, &v.sealed)
+	}
+	if err != nil || won == nil {
+		c.littered = target
+		c.unlock()
+		return nil, false, err
+	}
+	won.lock, c.lock = c.lock, nil
+	won.startRenewing()
+	return won, current, nil
+}
+
+// mayGoOn reports whether it is this contender's turn to run the splitter. That is
+// safe at any time, but if two run it at once, both may lose and leave a lease behind.
+func (c *contender) mayGoOn(ctx context.Context, target position) bool {
+	if c.lock == nil || c.lock.at != target {
+		c.unlock()
+		c.lock = c.store.requestLock(target, false)
+	} else if c.lock.hopeless() && !c.lock.spare { // all who are stuck on it queue for the spare
+		c.unlock()
+		c.lock = c.store.requestLock(target, true)
+	}
+	roundTrip := time.Duration(c.store.shared.traffic.latency.Load())
+	patience := min(100*time.Millisecond+4*roundTrip, time.Second) // some backends need several for a lock
+	if noLock := c.lock.spare && c.lock.hopeless(); !noLock && !c.lock.acquired(ctx, patience) {
+		return false
+	}
+	return c.lock.excludes(roundTrip) || !c.hasRival(ctx, target, patience)
+}
+
+// hasRival reports that somebody has claimed the target, and may still be in the splitter.
+func (c *contender) hasRival(ctx context.Context, target position, patience time.Duration) bool {
+	claim, _ := c.store.load(ctx, target.claimKey()) // if storage is down, the splitter will say so
+	if claim != nil && c.rival != target {
+		c.rival, c.rivalSeen = target, time.Now()
+	}
+	return claim != nil && time.Since(c.rivalSeen) <= patience
+}
+
+// inspect reports whether at is leased, and whether it is time to take it over.
+func (c *contender) inspect(ctx context.Context, at position) (held, over bool, err error) {
+	if c.abandoned != nil && at == *c.abandoned {
+		return true, true, nil
+	}
+	if !c.tried && c.abandoned == nil { // there is seldom a lease, and the splitter would meet it
+		c.tried = true
+		return false, false, nil
+	}
+	value, err := c.store.load(ctx, at.leaseKey())
+	if err != nil || value == nil {
+		return false, false, err
+	}
+	if time.Since(c.heard) > maxGap {
+		c.working = time.Now()
+	}
+	c.heard = time.Now()
+	if !bytes.Equal(value, c.seen) {
+		c.seen, c.seenEnds, c.expired = value, c.endOf(value), time.Time{}
+	}
+	if time.Now().Before(c.seenEnds) {
+		return true, false, nil
+	}
+	if c.expired.IsZero() {
+		c.expired = time.Now()
+	}
+	// After an outage, the owner may hold a new token and be stuck in a call for
+	// up to storageTimeout. It gets the time to come back and save that token: a
+	// takeover waits until storage has worked for longer.
+	storageSettled := time.Since(c.working) >= storageTimeout+takeoverDelay
+	return true, c.abandoned != nil || storageSettled && time.Since(c.expired) >= takeoverDelay, nil
+}
+
+// endOf returns when a lease that has just been read ends. None lasts longer
+// than leaseTime from now, whatever its date. A damaged one has ended.
+func (c *contender) endOf(value []byte) time.Time {
+	end, latest := dateOf(value), time.Now().Add(leaseTime)
+	if ahead := end.Sub(latest); ahead > record.MaxSkew && c.seen == nil {
+		c.store.log.Warn("a lease ends too far in the future: the clocks of the nodes disagree", zap.Duration("skew", ahead.Round(time.Second)))
+	}
+	if end.After(latest) {
+		return latest
+	}
+	return end
+}
+
+// takeOver claims the next term before it ends this one, so that no waiter gets
+// in ahead of an unsaved result.
+func (c *contender) takeOver(at, next position) (*lease, error) {
+	won, _, err := c.store.split(next, nil)
+	if err != nil {
+		return nil, err
+	}
+	// A loser ends the term too, in case nobody has won.
+	if err := c.store.put(context.Background(), at.termEndKey(), tombstone()); err != nil {
+		return nil, err
+	}
+	telemetry.Takeovers.Inc()
+	c.store.clearLease(at)
+	return won, nil
+}
+
+// sweep removes a lost attempt's traces, once the record has moved past them.
+func (c *contender) sweep(now position) {
+	if at := c.littered; at.id == now.id && at.before(now) {
+		c.store.clearLease(at)
+		c.littered = position{}
+	}
+}
+
+// clearLease deletes the lease and claim of a position that the record has left.
+func (s *store) clearLease(at position) {
+	_ = s.remove(context.Background(), at.leaseKey(), at.claimKey()) // if this fails, prune removes them
+}
+
+// wait pauses between tries, or until the lock is acquired.
+func (c *contender) wait(ctx context.Context, pause time.Duration) bool {
+	if c.lock != nil && !c.lock.isHeld() {
+		c.lock.acquired(ctx, pause)
+		return ctx.Err() == nil
+	}
+	return task.Sleep(ctx, pause)
+}
+
+func (c *contender) unlock() {
+	if c.lock != nil {
+		c.lock.release()
+		c.lock = nil
+	}
+}
