@@ -73,6 +73,7 @@ func (s *store) Own(ctx context.Context, id record.ID, edit record.Edit) (record
 		leave()
 		return nil, record.Record{}, err
 	}
+	s.shared.failures.Remove(guess.queue())
 	o.leave = leave
 	return o, o.version.Record, nil
 }
@@ -153,6 +154,7 @@ func (s *store) acquire(ctx context.Context, guess sighting, edit versionEdit, a
 		c.littered = *abandoned
 	}
 	attempt := func() (*owner, error) {
+		c.turnBegan = time.Now()
 		v, err := s.editGuess(ctx, guess, edit)
 		c.sweep(v.at)
 		if err != nil {
@@ -246,7 +248,7 @@ func (o *owner) save(last bool) error {
 		written := o.version.sealed
 		failure := o.regain(ctx, func(v *version) error {
 			switch landed := bytes.Equal(v.sealed.box, written.box); {
-			case landed && last:
+			case landed && last && !v.Inherited:
 				return record.ErrNoChange
 			case !landed && !bytes.Equal(v.sealed.box, before.box):
 				return record.ErrFenced

@@ -12,17 +12,15 @@ import (
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/telemetry"
 )
 
-// maxGap is far shorter than any outage that lets a living owner's lease run out.
-const maxGap = 8 * time.Second
-
 // contender is one caller's attempt to get the lease on a record.
 type contender struct {
 	store     *store
 	abandoned *position // where this caller's own lease was left behind
 
-	lock     *storageLock
-	tried    bool
-	littered position // where it may have left a claim and a lease
+	lock      *storageLock
+	tried     bool
+	turnBegan time.Time // when it was let in for its latest try
+	littered  position  // where it may have left a claim and a lease
 
 	rival     position // where it has found somebody's claim
 	rivalSeen time.Time
@@ -32,8 +30,7 @@ type contender struct {
 	seen     []byte    // the lease that it last found
 	seenEnds time.Time // when that ends
 	expired  time.Time // when it first found that lease expired
-	heard    time.Time // when storage last answered
-	working  time.Time // since when storage has answered without a gap
+	working  time.Time // since when its own tries have gone well
 }
 
 // try makes one move toward owning v, and returns nil until it has a lease. It
@@ -118,23 +115,26 @@ func (c *contender) inspect(ctx context.Context, at position) (held, over bool, 
 	if err != nil || value == nil {
 		return false, false, err
 	}
-	if time.Since(c.heard) > maxGap {
+	if c.working.IsZero() || time.Since(c.turnBegan) > maxGap {
 		c.working = time.Now()
 	}
-	c.heard = time.Now()
 	if !bytes.Equal(value, c.seen) {
 		c.seen, c.seenEnds, c.expired = value, c.endOf(value), time.Time{}
 	}
-	if time.Now().Before(c.seenEnds) {
+	if time.Until(c.seenEnds) > storageTimeout { // a living owner's never gets this short
 		return true, false, nil
+	}
+	// After an outage, the owner may hold a new token and be stuck in a call for
+	// up to storageTimeout. It gets the time to come back and save that token: a
+	// takeover waits until storage has answered reads and taken writes for longer.
+	writable, err := c.store.writableFor(ctx, at.id)
+	if err != nil || time.Now().Before(c.seenEnds) {
+		return true, false, err
 	}
 	if c.expired.IsZero() {
 		c.expired = time.Now()
 	}
-	// After an outage, the owner may hold a new token and be stuck in a call for
-	// up to storageTimeout. It gets the time to come back and save that token: a
-	// takeover waits until storage has worked for longer.
-	storageSettled := time.Since(c.working) >= storageTimeout+takeoverDelay
+	storageSettled := min(writable, time.Since(c.working)) >= storageTimeout+takeoverDelay
 	return true, c.abandoned != nil || storageSettled && time.Since(c.expired) >= takeoverDelay, nil
 }
 

@@ -29,17 +29,27 @@ type streamTerms struct {
 
 // watchPerson comes just before the request is sent. The reply may be long in coming,
 // and a removal in that time must count.
-func (x *mcpCall) watchPerson(ctx context.Context) (err error) {
-	if x.token == nil && x.conn.Server.Shared() {
-		x.person, err = record.WatchNow(ctx, x.h.store, x.conn.PersonID())
+func (x *mcpCall) watchPerson(ctx context.Context) error {
+	if x.token != nil || !x.conn.Server.Shared() {
+		return nil
 	}
+	id, takeStamp := x.conn.PersonID(), x.h.store.RoughStamp
+	if x.listens() { // it is sure to be watched, so it would need the exact one anyway
+		takeStamp = x.h.store.Stamp
+	}
+	stamp, err := takeStamp(ctx, id.Holder)
+	x.person = record.WatchSince(id, stamp)
 	return err
+}
+
+func (x *mcpCall) listens() bool {
+	return x.r.Method == http.MethodGet || first(x.r.Header["Mcp-Method"]) == "subscriptions/listen"
 }
 
 func (x *mcpCall) streamTerms() *streamTerms {
 	return &streamTerms{
 		store: x.h.store, session: x.conn.Watch(x.cred), approvals: x.h.approvals, token: x.token, person: x.person,
-		listening: x.r.Method == http.MethodGet || first(x.r.Header["Mcp-Method"]) == "subscriptions/listen",
+		listening: x.listens(),
 	}
 }
 

@@ -13,6 +13,7 @@ type simBound struct {
 	switches, faults int
 	only             simFault // if set, the one kind of fault
 	at               string   // and the end of the keys that it befalls
+	soon             bool     // no move comes after a wait
 }
 
 // simPlan is a schedule: its moves, by step.
@@ -118,7 +119,7 @@ func (x *simSearch) explore(plan simPlan, left simBound) (later footprint) {
 			later = footprint{}
 		}
 		later.add(step.touched())
-		if step.settled || i >= end {
+		if step.settled || i >= end || left.soon && step.when > 0 {
 			continue
 		}
 		// Putting a call off matters only if another node then touches its key.

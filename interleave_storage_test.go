@@ -220,7 +220,7 @@ func (s *simulation) write(c *simCall) {
 	if strings.HasSuffix(c.key, ".record") || strings.HasSuffix(c.key, ".ended") {
 		s.history = append(s.history, s.current())
 	}
-	if !strings.HasSuffix(c.key, ".lease") {
+	if !strings.HasSuffix(c.key, ".lease") && !strings.Contains(c.key, "/witnesses/") { // those are written while all wait
 		s.idle = 0
 	}
 }

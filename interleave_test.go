@@ -59,7 +59,7 @@ func simRows() []simRow {
 	usual, deep := []simBound{{switches: 2}, {faults: 1}}, []simBound{{switches: 4}, {switches: 1, faults: 1}}
 	lessDeep := []simBound{{switches: 4}, {faults: 1}}
 	rows := []simRow{
-		{"expired request request", []simBound{{switches: 4}, {faults: 1}}, []simBound{{switches: 6}, {switches: 2, faults: 1}, {faults: 2}}},
+		{"expired request request", []simBound{{switches: 3}, {faults: 1}}, []simBound{{switches: 6}, {switches: 2, faults: 1}, {faults: 2}}},
 		{"orphaned request request", usual, deep},
 		{"expired callback login", usual, deep},
 		{"expired stray callback", usual, deep},
@@ -76,9 +76,11 @@ func simRows() []simRow {
 		{"expired request latecomer", []simBound{{faults: 1}}, lessDeep},
 		{"lingering rejected-later read", []simBound{{faults: 1}}, lessDeep},
 		{"lingering callback read", []simBound{{faults: 1}}, lessDeep},
-		{"pending callback disconnect", []simBound{{1, 1, faultAbsent, ".ended"}}, nil},
-		{"empty edit edit", []simBound{{1, 1, faultBlip, ".record"}}, deep},
-		{"expired edit edit", []simBound{{3, 1, faultLate, ".claim"}}, nil},
+		{"pending callback disconnect", []simBound{{switches: 1, faults: 1, only: faultAbsent, at: ".ended"}}, nil},
+		{"empty anonymous login", []simBound{{switches: 1, faults: 1, only: faultFreeze, at: ".record"}}, nil},
+		{"valid request read", []simBound{{faults: 2, only: faultAbsent, at: ".record"}}, nil},
+		{"empty edit edit", []simBound{{switches: 1, faults: 1, only: faultBlip, at: ".record"}}, deep},
+		{"expired edit edit", []simBound{{switches: 3, faults: 1, only: faultLate, at: ".claim", soon: true}}, nil},
 		{"valid listen disconnect", usual, deep},
 		{"valid request login", []simBound{{switches: 2}}, deep},
 		{"valid rejected rejected", []simBound{{switches: 2}}, deep},

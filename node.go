@@ -96,9 +96,10 @@ func (s *store) isOn(storage certmagic.Storage) bool {
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), 2*time.Second)
 	defer cancel()
-	ours, _ := s.loadOnce(ctx, bellKey)
+	before, _ := s.loadOnce(ctx, bellKey)
 	theirs, _ := withTimeLimits(storage).Load(ctx, bellKey)
-	return len(ours) > 0 && bytes.Equal(ours, theirs)
+	after, _ := s.loadOnce(ctx, bellKey) // it may have rung meanwhile
+	return len(theirs) > 0 && (bytes.Equal(theirs, before) || bytes.Equal(theirs, after))
 }
 
 // stores is a node's stores, one for each loaded config, and what they share.

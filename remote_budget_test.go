@@ -68,12 +68,12 @@ func TestBudgetWithoutAToken(t *testing.T) {
 				}
 			})
 		}
-		r.costs("a first request while not connected", cost{29, 14}, budget, func() { refused("alice") })
+		r.costs("a first request while not connected", cost{30, 14}, budget, func() { refused("alice") })
 		further("further ones", func() { refused("alice") })
-		r.costs("a first handshake", cost{29, 14}, budget, func() {
+		r.costs("a first handshake", cost{30, 14}, budget, func() {
 			n.expect(n.do("bob", http.MethodPost, "/mcp/demo", `{"jsonrpc":"2.0","id":1,"method":"initialize"}`), "/oauth/mcp/connect/demo")
 		})
-		r.costs("a first request to a server with no sign-in", cost{29, 6}, budget, func() { n.expect(n.call("carol", "open"), "served") })
+		r.costs("a first request to a server with no sign-in", cost{30, 6}, budget, func() { n.expect(n.call("carol", "open"), "served") })
 		further("further ones there", func() { n.expect(n.call("carol", "open"), "served") })
 
 		other := r.start(0)
@@ -112,8 +112,8 @@ func TestBudgetOfARefresh(t *testing.T) {
 func TestBudgetOfALogin(t *testing.T) {
 	onRemote(t, func(r *remote) {
 		budget, n, other := cost{60, 28}, r.inUse(0), r.start(0)
-		r.costs("on one node", cost{52, 27}, budget, func() { n.connect("alice", "demo", n) })
-		r.costs("on two", cost{54, 28}, budget, func() { n.connect("bob", "demo", other) })
+		r.costs("on one node", cost{53, 27}, budget, func() { n.connect("alice", "demo", n) })
+		r.costs("on two", cost{55, 28}, budget, func() { n.connect("bob", "demo", other) })
 		n.call("carol", "demo")
 		r.costs("after a refusal", cost{46, 28}, budget, func() { n.connect("carol", "demo", other) })
 	})
@@ -161,7 +161,7 @@ func TestBudgetOfACrowdOnOneToken(t *testing.T) {
 			}
 		}
 		r.costs("on a shared account", cost{9, 6}, budget, crowd("team", "manager"))
-		r.costs("on a machine token that has yet to be got", cost{40, 13}, budget, crowd("jobs", "machine"))
+		r.costs("on a machine token that has yet to be got", cost{42, 13}, budget, crowd("jobs", "machine"))
 		time.Sleep(time.Hour)
 		r.costs("on a machine token that has expired", cost{26, 12}, budget, crowd("jobs", "machine"))
 	})

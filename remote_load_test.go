@@ -355,13 +355,16 @@ func TestAStreamNeedsNoWrite(t *testing.T) {
 	})
 }
 
-// The waiter's calls are slow to fail, so it outlasts the outage. It must still
-// leave the owner the time to come back and save its token.
+// The waiter's calls are slow to fail, or its reads work, so it outlasts the outage.
+// It must still leave the owner the time to come back and save its token.
 func TestAWaiterThatOutlastsAnOutageTakesNothingOver(t *testing.T) {
-	for outage := 21 * time.Second; outage < 40*time.Second; outage += time.Second {
-		t.Run(outage.String(), func(t *testing.T) {
+	for i := range 40 {
+		outage, readsWork := time.Duration(21+i/2)*time.Second, i%2 == 0
+		t.Run(fmt.Sprint(outage, ",", readsWork), func(t *testing.T) {
 			onRemote(t, func(r *remote) {
-				owner, waiter := r.inUse(0), r.start(0)
+				owner, waiter := r.start(0), r.start(0)
+				owner.client.readsWork, waiter.client.readsWork = readsWork, readsWork
+				owner.connect("first", "demo", owner)
 				time.Sleep(time.Hour)
 				r.set(func() { r.providerTakes = 5 * time.Second })
 				time.AfterFunc(time.Second, func() {
@@ -378,13 +381,31 @@ func TestAWaiterThatOutlastsAnOutageTakesNothingOver(t *testing.T) {
 	}
 }
 
+func TestACrowdOfDeadLeasesIsTakenOver(t *testing.T) {
+	onRemote(t, func(r *remote) {
+		n := r.start(0)
+		people := n.connectMany("p", crowdOf(400))
+		for _, person := range people {
+			n.leaveLease(person, time.Now())
+		}
+		time.Sleep(time.Hour)
+		r.set(func() { r.delay = roundTrip })
+		r.atMost("the last", timed(func() { all(people, func(_ int, person string) { n.insist(person) }) }), 3*time.Minute)
+	})
+}
+
+// leaveLease does what a node would that died while it owned the person's session.
+func (n remoteNode) leaveLease(person string, until time.Time) {
+	id := n.sessions.Connection(record.Identity{Actor: person}, upstream.Target{Server: n.catalog.Servers[0]}).ID
+	at := assert.Must(n.store.read(n.r.Context(), position{id: id})).at
+	n.r.set(func() { n.r.values[at.leaseKey()] = leaseUntil(until) })
+}
+
 func TestALeaseFromTheFutureLastsOneLease(t *testing.T) {
 	onRemote(t, func(r *remote) {
 		n := r.inUse(0)
 		time.Sleep(time.Hour)
-		id := n.sessions.Connection(record.Identity{Actor: "first"}, upstream.Target{Server: n.catalog.Servers[0]}).ID
-		at := assert.Must(n.store.read(r.Context(), position{id: id})).at
-		r.set(func() { r.values[at.leaseKey()] = leaseUntil(time.Now().Add(2 * time.Hour)) })
+		n.leaveLease("first", time.Now().Add(2*time.Hour))
 		assert.Equal(r, "the wait", n.insist("first").Round(time.Second), leaseTime+takeoverDelay)
 		assert.Equal(r, "warnings", r.log.FilterMessageSnippet("clocks").Len(), 1)
 	})

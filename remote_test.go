@@ -109,6 +109,7 @@ type remoteClient struct {
 	pool       chan struct{}
 	cutOff     bool
 	failsAfter time.Duration // if set, every call does
+	readsWork  bool          // even then
 }
 
 func (c *remoteClient) call(op, key string, do func() error) (err error) {
@@ -116,6 +117,9 @@ func (c *remoteClient) call(op, key string, do func() error) (err error) {
 	defer func() { <-c.pool }()
 	var delay, failsAfter time.Duration
 	c.set(func() { delay, failsAfter = c.delay, c.failsAfter })
+	if c.readsWork && op == opLoad {
+		failsAfter = 0
+	}
 	time.Sleep(delay + failsAfter)
 	c.set(func() {
 		if op == opLoad && key == bellKey {

@@ -140,9 +140,8 @@ func (found sealedRecord) own() bool { return found.box != nil && found.under ==
 // version is a record and where it was read.
 type version struct {
 	record.Record
-	at        position
-	inherited bool // from an earlier term
-	sealed    sealedRecord
+	at     position
+	sealed sealedRecord
 }
 
 func (found sealedRecord) open(keys *seal.Ring) (v version, err error) {
@@ -153,9 +152,9 @@ func (found sealedRecord) open(keys *seal.Ring) (v version, err error) {
 			opened, err = envelope{}, fmt.Errorf("the stored record %w", err)
 		}
 	}
-	v = version{opened.Record, found.at, found.under != found.at, found}
-	v.Stored, v.Generation, v.Term = found.box != nil, found.at.gen, found.at.term
-	if !v.inherited { // an inherited record begins its new term as revision 0
+	v = version{opened.Record, found.at, found}
+	v.Stored, v.Inherited, v.Generation, v.Term = found.box != nil, found.under != found.at, found.at.gen, found.at.term
+	if !v.Inherited { // an inherited record begins its new term as revision 0
 		v.at.rev = opened.Revision
 	}
 	return v, err

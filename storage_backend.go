@@ -96,7 +96,11 @@ func (s *store) put(ctx context.Context, key string, value []byte) error {
 }
 
 func (s *store) putOnce(ctx context.Context, key string, value []byte) error {
-	return s.call(func(storage certmagic.Storage) error { return storage.Store(ctx, key, value) })
+	err := s.call(func(storage certmagic.Storage) error { return storage.Store(ctx, key, value) })
+	if err == nil {
+		s.shared.traffic.writes.note()
+	}
+	return err
 }
 
 // remove is for keys that nothing will use again.

@@ -53,11 +53,15 @@ func (s *store) find(ctx context.Context, from position) (sealedRecord, error) {
 func (s *store) confirm(ctx context.Context, found sealedRecord, c care) (sealedRecord, error) {
 	var last sealedRecord
 	for looks := 0; ; {
-		var err error
-		if found, err = s.catchUp(ctx, found); err != nil {
+		closing, working := looks == c.looks-1 && !found.own(), true
+		err := task.Together(
+			func() (err error) { found, err = s.catchUp(ctx, found); return err },
+			func() error { working = !closing || s.working(ctx); return nil },
+		)
+		if err != nil {
 			return found, err
 		}
-		if looks++; !found.same(last) {
+		if looks++; !found.same(last) || !working {
 			looks = 1
 		}
 		switch {
@@ -73,6 +77,12 @@ func (s *store) confirm(ctx context.Context, found sealedRecord, c care) (sealed
 			return found, err
 		}
 	}
+}
+
+// working is the closing witness of an absence. It gets one try, so that it speaks of this very moment.
+func (s *store) working(ctx context.Context) bool {
+	_, err := s.loadPresent(ctx, witnessKey(0))
+	return err == nil
 }
 
 // reload loads a term's record again. It asks twice at once for one that was
@@ -167,6 +177,10 @@ func (s *store) witness(ctx context.Context, n int) error {
 	return err
 }
 
+func (s *store) putWitness(ctx context.Context, n int) error {
+	return s.put(ctx, witnessKey(n), []byte("here"))
+}
+
 // readWitnesses stores those that are absent, as on first use. A write, unlike a read, cannot hide a failure.
 func (s *store) readWitnesses(ctx context.Context, n int) error {
 	stored := make([]bool, n)
@@ -175,7 +189,7 @@ func (s *store) readWitnesses(ctx context.Context, n int) error {
 		if stored[i] = value == nil; err != nil || !stored[i] {
 			return err
 		}
-		return s.put(ctx, witnessKey(i), []byte("here"))
+		return s.putWitness(ctx, i)
 	})
 	i := slices.Index(stored, true)
 	if err != nil || i < 0 {

@@ -148,7 +148,7 @@ func TestStoredFormatV1(t *testing.T) {
 			c := v1Connection(h, want.tenant, want.actor, want.name)
 			r := open(c.ID)
 			assert.Equal(t, want.token+": position", r.at, position{c.ID, want.gen, want.term, want.rev})
-			assert.Equal(t, want.token+": inherited", r.inherited, want.token == "inherited")
+			assert.Equal(t, want.token+": inherited", r.Inherited, want.token == "inherited")
 			assert.Equal(t, want.token+": under the first key", r.SealedBy == s.keys.First(), want.token != "older-key")
 			assert.Equal(t, want.token+": holder", r.Session.Identity, c.Server.Holder(c.Caller))
 			assert.Equal(t, want.token+": status", r.Session.Status(c.Server), session.Connected)

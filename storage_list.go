@@ -157,7 +157,7 @@ func (s *store) Tidy(ctx context.Context, id record.ID, names []string, countsIn
 		switch {
 		case key == at.recordKey() && at.gen < now.at.gen:
 			drop = func() error { return s.discard(ctx, at) }
-		case key == at.recordKey() && at.gen == now.at.gen && at.term < now.at.term && !now.inherited,
+		case key == at.recordKey() && at.gen == now.at.gen && at.term < now.at.term && !now.Inherited,
 			(key == at.claimKey() || key == at.leaseKey()) && at.before(now.at),
 			strings.HasSuffix(name, countSuffix) && !inUse[key] && !now.Newer():
 			drop = func() error { return s.remove(ctx, key) }

@@ -3,7 +3,9 @@ package mcpoauth
 import (
 	"context"
 	"errors"
+	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/task"
@@ -18,7 +20,8 @@ type traffic struct {
 	gate    task.Gate[lane]
 	holders task.Queues[share]           // maxPerHolder at a time
 	surveys task.Queues[record.HolderID] // one at a time
-	latency atomic.Int64                 // of the latest read, in nanoseconds
+	writes  streak
+	latency atomic.Int64 // of the latest read, in nanoseconds
 
 	reads       task.Batch[sighting]
 	witnesses   task.Batch[any]
@@ -98,4 +101,40 @@ func merged[T any](ctx context.Context, s *store, batch *task.Batch[T], id recor
 			return read(ctx)
 		})
 	})
+}
+
+// maxGap is far shorter than any outage that lets a living owner's lease run out.
+const maxGap = 8 * time.Second
+
+// streak is a run of successes, none more than maxGap after the last.
+type streak struct {
+	mu          sync.Mutex
+	first, last time.Time
+}
+
+func (s *streak) note() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if time.Since(s.last) > maxGap {
+		s.first = time.Now()
+	}
+	s.last = time.Now()
+}
+
+func (s *streak) span() (first, last time.Time) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.first, s.last
+}
+
+// writableFor returns how long storage has been taking this node's writes. If the
+// node has made none just now, it makes one that changes nothing.
+func (s *store) writableFor(ctx context.Context, id record.ID) (time.Duration, error) {
+	if _, last := s.shared.traffic.writes.span(); time.Since(last) > maxGap/4 {
+		if err := s.putWitness(ctx, int(id.Holder[1])%len(witnessNames)); err != nil {
+			return 0, err
+		}
+	}
+	first, _ := s.shared.traffic.writes.span()
+	return time.Since(first), nil
 }

@@ -46,7 +46,7 @@ func (a *call) disconnect() error {
 	if unmet == nil {
 		a.searchForMore(who.HolderID(), patience, t, endEarlier)
 	} else { // only a listing can find it
-		a.eachOf(who.HolderID(), t, endEarlier)
+		a.mustSearch(who.HolderID(), patience, t, endEarlier)
 	}
 	if unmet != nil && len(t.counts) == 0 {
 		return unmet

@@ -83,7 +83,7 @@ func (t *tally) addDisconnect(outcome session.Revocation) {
 
 // orNotFound says so if the run met nothing at all.
 func (t *tally) orNotFound() *tally {
-	if len(t.counts) == 0 {
+	if len(t.counts) == 0 || len(t.counts) == 1 && t.counts[notSearched] > 0 {
 		t.add("not_found")
 	}
 	return t

@@ -44,10 +44,10 @@ func (a *call) remove() error {
 			e.end(ctx, t)
 		}
 	}
-	if r.needsListing.Load() {
-		a.eachOf(who.HolderID(), t, endRest)
-	} else {
+	if len(r.unreadable) == 0 {
 		a.searchForMore(who.HolderID(), patience, t, endRest)
+	} else if a.mustSearch(who.HolderID(), patience, t, endRest); t.failure == nil {
+		inParallel(r.unreadable, func(own entry) { own.end(ctx, t) })
 	}
 	return a.finishAudited("removal", telemetry.Subject{Identity: who}, t.orNotFound())
 }
@@ -58,7 +58,10 @@ type removal struct {
 	tally   *tally
 	visited sync.Map
 
-	needsListing atomic.Bool // the person's own record cannot say which further accounts they have
+	// unreadable has the person's own records that cannot say which further accounts
+	// they have. Those go last, so that the next run too knows to list if this one fails.
+	mu         sync.Mutex
+	unreadable []entry
 }
 
 // firstVisit keeps a record from being counted twice.
@@ -81,8 +84,10 @@ func (r *removal) endAt(ctx context.Context, v vault, g *Gateway) {
 		}
 	}
 	ended := r.endSessions(ctx, v, g, targets)
-	if own.unreadable != nil { // the listing will find it, along with those accounts
-		r.needsListing.Store(true)
+	if own.unreadable != nil && r.firstVisit(v, own.id) {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		r.unreadable = append(r.unreadable, own)
 		return
 	}
 	if !ended || err != nil || !r.firstVisit(v, own.id) {

@@ -12,6 +12,8 @@ import (
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/task"
 )
 
+const notSearched = "unconfigured_not_searched"
+
 // searchPatience is how long a run that has done its main job waits for a listing.
 func (a *call) searchPatience() (time.Duration, error) {
 	patience, err := time.ParseDuration(cmp.Or(a.params.Get(searchParam.Name), "5s"))
@@ -19,6 +21,16 @@ func (a *call) searchPatience() (time.Duration, error) {
 		return 0, problem.New(http.StatusBadRequest, "search must be a duration, such as 2m, or 0")
 	}
 	return patience, nil
+}
+
+// mustSearch is eachOf for a run that cannot do its job without a listing, and
+// so waits for it, unless the operator has ruled one out.
+func (a *call) mustSearch(holder record.HolderID, patience time.Duration, t *tally, visit func(vault, entry)) {
+	if patience == 0 {
+		t.ok(problem.New(http.StatusBadRequest, "only a listing can find what is to be ended, and search is 0"))
+	} else if t.failure == nil {
+		a.eachOf(holder, t, visit)
+	}
 }
 
 // eachOf visits a holder's records on every storage.
@@ -35,10 +47,10 @@ func (a *call) searchForMore(holder record.HolderID, patience time.Duration, t *
 	if t.failure != nil {
 		return
 	}
-	listing, cancel := context.WithTimeoutCause(a.r.Context(), patience, fmt.Errorf("storage gave no listing within %v", patience))
+	listing, cancel := context.WithTimeoutCause(a.r.Context(), patience, fmt.Errorf("the time for a listing, %v, is over", patience))
 	defer cancel()
 	a.search(listing, holder, t, visit, func(err error) {
-		t.warn("unconfigured_not_searched", fmt.Sprintf("access through this config has ended, but records of servers that are no longer configured "+
+		t.warn(notSearched, fmt.Sprintf("access through this config has ended, but records of servers that are no longer configured "+
 			"could not be looked for; run this again later, or with a longer `--search`; the cause: %v", err))
 	})
 }

@@ -66,13 +66,13 @@ func (s *Service) usedLately(ctx context.Context, id record.ID) (used []authserv
 	slices.SortFunc(p.Approvals, person.ByLastUse)
 	for _, a := range p.Approvals[:16] {
 		serial, err := s.Store.Count(ctx, id, a.ID, record.Presented)
-		if err != nil || serial <= a.Serial {
-			return used, err
+		if err != nil {
+			return nil, err
 		}
-		if a.Serial = serial; sameDay(a.Rotated, time.Now()) { // else it was that day, or the record would know
-			a.Rotated = time.Now()
+		if serial > a.Serial && sameDay(a.Rotated, time.Now()) { // of a later day's use, the record would know
+			a.Serial, a.Rotated = serial, time.Now()
+			used = append(used, a.TicketBook)
 		}
-		used = append(used, a.TicketBook)
 	}
 	return used, nil
 }

@@ -31,6 +31,7 @@ type Record struct {
 	Stored     bool       `json:"-"` // false if nobody has written it
 	Generation uint64     `json:"-"` // how often it has been ended
 	Term       uint64     `json:"-"` // how often it has been taken over in this generation
+	Inherited  bool       `json:"-"` // from an earlier term, so the present owner may replace it without having seen it
 	SealedBy   seal.KeyID `json:"-"`
 }
 

@@ -27,12 +27,9 @@ func WatchFrom(id ID, generation uint64, stamp Stamp) Watch {
 	return Watch{id: id, stamp: stamp, generation: generation}
 }
 
-// WatchNow watches a record from now on. It puts off reading the record until
-// the first call of Ended, which most short requests never make.
-func WatchNow(ctx context.Context, s Store, id ID) (*Watch, error) {
-	stamp, err := s.RoughStamp(ctx, id.Holder)
-	return &Watch{id: id, stamp: stamp, unread: true}, err
-}
+// WatchSince watches a record from the time of the stamp on. It puts off reading
+// the record until the first call of Ended, which most short requests never make.
+func WatchSince(id ID, stamp Stamp) *Watch { return &Watch{id: id, stamp: stamp, unread: true} }
 
 // Ended reports whether the record has been ended since the watch began.
 func (w *Watch) Ended(ctx context.Context, s Store, now time.Time) (bool, error) {

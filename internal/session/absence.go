@@ -36,6 +36,9 @@ func (c Connection) absenceIn(ses *Session, generation uint64) (a absence) {
 // That holds after a disconnect too, which may have failed before it told them.
 func (ses *Session) hadLogin(generation uint64) bool { return ses.LoginID != "" || generation > 0 }
 
+// doubtMark ignores a mark that the login may never see.
+func (ses *Session) doubtMark(in *record.Record) { ses.Awaited = ses.Awaited && !in.Inherited }
+
 // Accepted notes that the server has taken a request with cred, which may have no token.
 func (c Connection) Accepted(cred *Credential) {
 	if cred.absence.wantsMark && !c.manager.Tasks.Exiting() {
@@ -80,7 +83,15 @@ func (c Connection) noteAbsence(ctx context.Context, cred *Credential, challenge
 	loggedIn, _ = c.manager.Memory.absenceEdits.Run(ctx, fmt.Sprint(c.ID, challenge != nil), func() (bool, error) {
 		c.manager.Tasks.Begin() // or an exit would leave the lease in the way of the login
 		defer c.manager.Tasks.End()
-		ses, err := Part.Change(context.Background(), c.manager.Store, c.ID, edit)
+		var ses Session
+		err := record.Change(context.Background(), c.manager.Store, c.ID, func(r *record.Record) error {
+			return Part.Edit(func(stored *Session) error {
+				stored.doubtMark(r)
+				err := edit(stored)
+				ses = *stored
+				return err
+			})(r)
+		})
 		if err == nil && ses.LoginID == "" {
 			c.rememberSaved(&ses, cred.generation, cred.stamp).refused.Store(cred.refused.Load())
 		}

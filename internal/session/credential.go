@@ -121,6 +121,7 @@ func (c Connection) load(ctx context.Context, why record.Purpose) (*Credential, 
 	if err != nil {
 		return nil, err
 	}
+	ses.doubtMark(&r)
 	return c.remember(&ses, r.Generation, r.SealedBy, stamp), nil
 }
 
