@@ -65,7 +65,7 @@ func (s *store) Own(ctx context.Context, id record.ID, edit record.Edit) (record
 		leave()
 		return nil, record.Record{}, ahead.err
 	}
-	o, err := s.acquire(ctx, guess, unlessNewer(edit), nil)
+	o, err := (&contender{store: s}).acquire(ctx, guess, unlessNewer(edit))
 	if errors.Is(err, errGaveUp) {
 		s.shared.failures.Put(guess.queue(), failure{time.Now(), err})
 	}
@@ -144,15 +144,11 @@ func (s *store) editGuess(ctx context.Context, guess sighting, edit versionEdit)
 	return s.openAndEdit(found, edit)
 }
 
-// acquire contends with other nodes. A caller with an unsaved result passes
-// the position that it had to give up, and does not wait for its turn at storage.
-func (s *store) acquire(ctx context.Context, guess sighting, edit versionEdit, abandoned *position) (*owner, error) {
-	c := contender{store: s, abandoned: abandoned}
+// acquire contends with other nodes. One who has abandoned a lease does not wait for its turn at storage.
+func (c *contender) acquire(ctx context.Context, guess sighting, edit versionEdit) (*owner, error) {
+	s := c.store
 	defer c.unlock()
 	defer s.shared.sightings.Remove(guess.at.id)
-	if abandoned != nil {
-		c.littered = *abandoned
-	}
 	attempt := func() (*owner, error) {
 		c.turnBegan = time.Now()
 		v, err := s.editGuess(ctx, guess, edit)
@@ -171,7 +167,7 @@ func (s *store) acquire(ctx context.Context, guess sighting, edit versionEdit, a
 		var o *owner
 		var err error
 		switch {
-		case abandoned != nil:
+		case c.abandoned != nil:
 			o, err = attempt()
 		case c.tried: // it does not go to the back of a crowd again
 			o, err = admitted(ctx, s, guess.at.id, awaiting, attempt)
@@ -246,18 +242,15 @@ func (o *owner) save(last bool) error {
 			break
 		}
 		written := o.version.sealed
-		failure := o.regain(ctx, func(v *version) error {
-			switch landed := bytes.Equal(v.sealed.box, written.box); {
-			case landed && last && !v.Inherited:
-				return record.ErrNoChange
-			case !landed && !bytes.Equal(v.sealed.box, before.box):
+		failure := o.regain(ctx, false, func(v *version) error {
+			if !bytes.Equal(v.sealed.box, written.box) && !bytes.Equal(v.sealed.box, before.box) {
 				return record.ErrFenced
 			}
 			before, v.Record = v.sealed, r
 			return nil
 		})
 		switch {
-		case errors.Is(failure, record.ErrNoChange):
+		case errors.Is(failure, errLanded):
 			return nil
 		case errors.Is(failure, record.ErrEnded):
 			return failure
@@ -269,16 +262,22 @@ func (o *owner) save(last bool) error {
 	return err
 }
 
+var errLanded = errors.New("the save that seemed to fail has happened")
+
 // regain gets the record back after a failed save. That write may still land, so
 // nothing more may be written at its position: the owner takes over from itself.
-func (o *owner) regain(ctx context.Context, edit versionEdit) error {
+func (o *owner) regain(ctx context.Context, holdsToken bool, edit versionEdit) error {
 	s, lost := o.store, o.lease.at
-	next, err := s.acquire(ctx, outdated(lost), func(v *version) error {
-		if v.at.gen != lost.gen {
+	c := contender{store: s, abandoned: &lost, holdsToken: holdsToken, littered: lost}
+	next, err := c.acquire(ctx, outdated(lost), func(v *version) error {
+		switch {
+		case v.at.gen != lost.gen:
 			return record.ErrEnded
+		case v.at.term == lost.term && v.at.rev > lost.rev: // nobody else could have made that revision
+			return errLanded
 		}
 		return edit(v)
-	}, &lost)
+	})
 	switch {
 	case err == nil:
 		o.lease, o.version = next.lease, next.version
@@ -358,13 +357,15 @@ func (o *owner) Commit(merge record.Edit) error {
 			return err
 		}
 		var refusal error
-		err = o.regain(context.Background(), func(v *version) error {
+		err = o.regain(context.Background(), true, func(v *version) error {
 			refusal = unlessNewer(merge)(v)
 			return refusal
 		})
 		switch {
 		case err == nil:
 			err = o.fencedWrite(true)
+		case errors.Is(err, errLanded):
+			return nil
 		case refusal != nil && errors.Is(err, refusal):
 			return refusal
 		case !errors.Is(err, record.ErrEnded):

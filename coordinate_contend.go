@@ -14,8 +14,9 @@ import (
 
 // contender is one caller's attempt to get the lease on a record.
 type contender struct {
-	store     *store
-	abandoned *position // where this caller's own lease was left behind
+	store      *store
+	abandoned  *position // where this caller's own lease was left behind
+	holdsToken bool      // that it could not save, so it waits for nobody whose lease has run out
 
 	lock      *storageLock
 	tried     bool
@@ -135,7 +136,7 @@ func (c *contender) inspect(ctx context.Context, at position) (held, over bool, 
 		c.expired = time.Now()
 	}
 	storageSettled := min(writable, time.Since(c.working)) >= storageTimeout+takeoverDelay
-	return true, c.abandoned != nil || storageSettled && time.Since(c.expired) >= takeoverDelay, nil
+	return true, c.holdsToken || storageSettled && time.Since(c.expired) >= takeoverDelay, nil
 }
 
 // endOf returns when a lease that has just been read ends. None lasts longer

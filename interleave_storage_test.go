@@ -41,7 +41,9 @@ const (
 	opHear   = "hear" // its reply reaches the node
 )
 
-func (c *simCall) reads() bool    { return c.op == opLoad || c.op == opHear }
+// reads counts a witness's write too, which changes nothing.
+func (c *simCall) reads() bool    { return c.op == opLoad || c.op == opHear || c.witness() }
+func (c *simCall) witness() bool  { return strings.Contains(c.key, "/witnesses/") }
 func (c *simCall) provider() bool { return c.op == opAsk || c.op == opHear }
 
 // pending is false for a request for a lock that is held.
@@ -220,7 +222,7 @@ func (s *simulation) write(c *simCall) {
 	if strings.HasSuffix(c.key, ".record") || strings.HasSuffix(c.key, ".ended") {
 		s.history = append(s.history, s.current())
 	}
-	if !strings.HasSuffix(c.key, ".lease") && !strings.Contains(c.key, "/witnesses/") { // those are written while all wait
+	if !strings.HasSuffix(c.key, ".lease") && !c.witness() { // those are written while all wait
 		s.idle = 0
 	}
 }

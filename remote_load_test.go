@@ -159,7 +159,7 @@ func TestTwoNodesRaceWithoutALock(t *testing.T) {
 func TestALoginGetsOverAnyOneFailure(t *testing.T) {
 	onRemote(t, func(r *remote) {
 		n := r.inUse(0)
-		for _, failure := range []error{errSimFault, errLanded, fs.ErrNotExist} {
+		for _, failure := range []error{errSimFault, errReplyLost, fs.ErrNotExist} {
 			for at, calls := 0, 1; at < calls; at++ {
 				person := fmt.Sprint(len(failure.Error()), "at", at)
 				r.set(func() {
@@ -379,6 +379,30 @@ func TestAWaiterThatOutlastsAnOutageTakesNothingOver(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestASaveThatHasLandedTakesOverFromNobody(t *testing.T) {
+	onRemote(t, func(r *remote) {
+		n, other := r.inUse(0), r.start(0)
+		id := record.ID{Holder: record.Nobody}
+		o, _, err := n.store.Own(r.Context(), id, touch)
+		assert.NoError(r, err)
+		r.set(func() {
+			r.fault = func(op, _ string) error { // the node is cut off as soon as it has written
+				n.client.cutOff = n.client.cutOff || op == opStore
+				return nil
+			}
+		})
+		time.AfterFunc(time.Second, func() {
+			r.set(func() { r.fault = nil })
+			next, _, _ := other.store.Own(r.Context(), id, touch)
+			next.(*owner).lease.abandon() // as if it were cut off too, with a token
+			time.Sleep(leaseTime + time.Second)
+			r.set(func() { n.client.cutOff = false })
+		})
+		assert.NoError(r, o.Commit(touch))
+		assert.Equal(r, "takeovers", assert.Must(n.store.Read(r.Context(), id)).Term, 0)
+	})
 }
 
 func TestACrowdOfDeadLeasesIsTakenOver(t *testing.T) {

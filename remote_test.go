@@ -54,14 +54,14 @@ type remote struct {
 	polls         int
 	delay         time.Duration
 	noLock        bool                       // Lock and Unlock do nothing
-	fault         func(op, key string) error // errLanded and fs.ErrNotExist have their special meanings
+	fault         func(op, key string) error // errReplyLost and fs.ErrNotExist have their special meanings
 	serials       map[string]int             // of each grant's newest refresh token
 	reuses        int
 	providerTakes time.Duration
 	serve         func(*http.Request) *http.Response // in place of the MCP server, if it returns a reply
 }
 
-var errLanded = errors.New("the write has landed, but its reply is lost")
+var errReplyLost = errors.New("the write has landed, but its reply is lost")
 
 func onRemote(t *testing.T, test func(*remote)) {
 	t.Parallel()
@@ -97,7 +97,7 @@ func (r *remote) failOneIn(n int, seed uint64) {
 			case op == opLoad:
 				return fs.ErrNotExist
 			}
-			return errLanded
+			return errReplyLost
 		}
 	})
 }
@@ -132,7 +132,7 @@ func (c *remoteClient) call(op, key string, do func() error) (err error) {
 		} else if c.fault != nil {
 			err = c.fault(op, key)
 		}
-		if err == nil || errors.Is(err, errLanded) {
+		if err == nil || errors.Is(err, errReplyLost) {
 			err = errors.Join(err, do())
 		}
 	})
