@@ -111,7 +111,7 @@ func (n *simNode) request() { n.visit(simToken{}) }
 func (n *simNode) anonymous() {
 	for range 2 {
 		n.visit(simToken{serial: -1})
-		time.Sleep(record.PollInterval)
+		time.Sleep(271 * time.Millisecond) // odd, so that it ends at no moment at which one of the product's waits does
 	}
 }
 
