@@ -279,19 +279,19 @@ func TestOnlyALaterRemovalClosesASharedStream(t *testing.T) {
 		n.connect("manager", "team", n)
 		id := person.ID(record.Identity{Actor: "alice"}.HolderID(), simBase)
 		remove := func() {
-			assert.NoError(r, record.Change(r.Context(), other.store, id, touch))
-			assert.Must(other.store.End(r.Context(), id))
+			assert.NoError(r, record.Change(r.Context(), other.h.store, id, touch))
+			assert.Must(other.h.store.End(r.Context(), id))
 		}
 		remove()
 		time.Sleep(time.Minute)
 
 		// Each of these comes between the request and the stream's first check.
-		for closed, meanwhile := range []func(){func() { assert.NoError(r, other.store.Ring(id.Holder)) }, remove} {
+		for closed, meanwhile := range []func(){func() { assert.NoError(r, other.h.store.Ring(id.Holder)) }, remove} {
 			streams := []func() bool{n.listen("alice", "team")}
 			synctest.Wait()
 			time.Sleep(time.Millisecond)
 			meanwhile()
-			assert.NoError(r, n.store.poll(r.Context()))
+			assert.NoError(r, n.h.store.poll(r.Context()))
 			time.Sleep(5 * time.Second)
 			r.expectClosed(streams, closed)
 		}
@@ -385,7 +385,7 @@ func TestASaveThatHasLandedTakesOverFromNobody(t *testing.T) {
 	onRemote(t, func(r *remote) {
 		n, other := r.inUse(0), r.start(0)
 		id := record.ID{Holder: record.Nobody}
-		o, _, err := n.store.Own(r.Context(), id, touch)
+		o, _, err := n.h.store.Own(r.Context(), id, touch)
 		assert.NoError(r, err)
 		r.set(func() {
 			r.fault = func(op, _ string) error { // the node is cut off as soon as it has written
@@ -395,13 +395,13 @@ func TestASaveThatHasLandedTakesOverFromNobody(t *testing.T) {
 		})
 		time.AfterFunc(time.Second, func() {
 			r.set(func() { r.fault = nil })
-			next, _, _ := other.store.Own(r.Context(), id, touch)
+			next, _, _ := other.h.store.Own(r.Context(), id, touch)
 			next.(*owner).lease.abandon() // as if it were cut off too, with a token
 			time.Sleep(leaseTime + time.Second)
 			r.set(func() { n.client.cutOff = false })
 		})
 		assert.NoError(r, o.Commit(touch))
-		assert.Equal(r, "takeovers", assert.Must(n.store.Read(r.Context(), id)).Term, 0)
+		assert.Equal(r, "takeovers", assert.Must(n.h.store.Read(r.Context(), id)).Term, 0)
 	})
 }
 
@@ -420,8 +420,8 @@ func TestACrowdOfDeadLeasesIsTakenOver(t *testing.T) {
 
 // leaveLease does what a node would that died while it owned the person's session.
 func (n remoteNode) leaveLease(person string, until time.Time) {
-	id := n.sessions.Connection(record.Identity{Actor: person}, upstream.Target{Server: n.catalog.Servers[0]}).ID
-	at := assert.Must(n.store.read(n.r.Context(), position{id: id})).at
+	id := n.h.sessions.Connection(record.Identity{Actor: person}, upstream.Target{Server: n.h.catalog.Servers[0]}).ID
+	at := assert.Must(n.h.store.read(n.r.Context(), position{id: id})).at
 	n.r.set(func() { n.r.values[at.leaseKey()] = leaseUntil(until) })
 }
 

@@ -228,7 +228,7 @@ func (r *remote) issue(req *http.Request) *http.Response {
 
 // remoteNode is a gateway process with 20 connections to the storage.
 type remoteNode struct {
-	*Handler
+	h      *Handler
 	r      *remote
 	client *remoteClient
 }
@@ -267,7 +267,7 @@ func (n remoteNode) do(person, method, address, body string, headers ...string) 
 	}
 	w, repl := httptest.NewRecorder(), caddy.NewReplacer()
 	repl.Set("person", person)
-	if err := n.ServeHTTP(w, caddyhttp.PrepareRequest(req, repl, w, new(caddyhttp.Server)), nil); err != nil {
+	if err := n.h.ServeHTTP(w, caddyhttp.PrepareRequest(req, repl, w, new(caddyhttp.Server)), nil); err != nil {
 		n.r.Error(err)
 	}
 	return w
@@ -336,12 +336,12 @@ func (n remoteNode) token(form url.Values) *httptest.ResponseRecorder {
 func (n remoteNode) approve(person string) (g remoteGrant) {
 	assert.NoError(n.r, json.Unmarshal(n.do("", http.MethodPost, "/oauth/mcp/register", `{"redirect_uris":["http://127.0.0.1/"],"token_endpoint_auth_method":"none"}`).Body.Bytes(), &g))
 	const verifier, challenge = "dBjftJeZ4CVP-mB92K27uhbUJU1p1r_wW1gFWFOEjXk", "E9Melhoa2OwvFrEMTJguCHaoeK1t8URWbuGJSstw-cM"
-	asked, _, err := n.approvals.Ask(url.Values{
+	asked, _, err := n.h.approvals.Ask(url.Values{
 		"client_id": {g.ClientID}, "response_type": {"code"}, "code_challenge": {challenge}, "code_challenge_method": {"S256"},
 		"resource": {simBase + "/mcp/demo"}, "redirect_uri": {"http://127.0.0.1/"},
 	}.Encode())
 	assert.NoError(n.r, err)
-	form := url.Values{"decision": {"approve"}, "request": {n.approvals.SealConsent(record.Identity{Actor: person}, asked)}}
+	form := url.Values{"decision": {"approve"}, "request": {n.h.approvals.SealConsent(record.Identity{Actor: person}, asked)}}
 	code := n.redirect(n.do(person, http.MethodPost, "/oauth/mcp/authorize", form.Encode(), "Content-Type", "application/x-www-form-urlencoded")).Get("code")
 	return n.keep(g, n.token(url.Values{"client_id": {g.ClientID}, "grant_type": {"authorization_code"}, "code": {code}, "code_verifier": {verifier}}))
 }

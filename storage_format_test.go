@@ -231,17 +231,17 @@ func TestStoredFormatV2(t *testing.T) {
 		}))
 		r.keys, r.serials["erin"] = assert.Must(seal.Parse(v1Keys)), 1
 		n, stored := r.start(0), len(r.values)
-		id := func(actor, name string) record.ID { return v1Connection(n.Handler, "", actor, name).ID }
+		id := func(actor, name string) record.ID { return v1Connection(n.h, "", actor, name).ID }
 
-		assert.NoError(r, n.store.witness(r.Context(), len(witnessNames)))
+		assert.NoError(r, n.h.store.witness(r.Context(), len(witnessNames)))
 		assert.Equal(r, "keys after a look at the witnesses", len(r.values), stored)
 		for actor, name := range map[string]string{"bob": "demo", "carol": "open"} {
-			found := assert.Must(n.store.Read(r.Context(), id(actor, name)))
+			found := assert.Must(n.h.store.Read(r.Context(), id(actor, name)))
 			ses := rewrite(r.T, session.Part, &found)
 			assert.Equal(r, actor+" is awaited", ses.Awaited, true)
 			assert.Equal(r, actor+" has a challenge", ses.Challenge != nil, actor == "bob")
 		}
-		ended := assert.Must(n.store.Generation(r.Context(), id("dave", "demo"), 0))
+		ended := assert.Must(n.h.store.Generation(r.Context(), id("dave", "demo"), 0))
 		assert.Equal(r, "the disconnect and its date", ended.Number == 1 && ended.Begun.Equal(time.Now()), true)
 
 		const book = "mcpt_ff8b23b22e5ea40b2970f3011255b744.3PUVF4MSKHSUVFUSMHOLQLXPYY."
@@ -253,7 +253,7 @@ func TestStoredFormatV2(t *testing.T) {
 		n.expect(n.refresh(g), "already used")
 
 		assert.Equal(r, "the left lease is waited out", timed(func() {
-			assert.NoError(r, record.Change(r.Context(), n.store, id("erin", "demo"), touch))
+			assert.NoError(r, record.Change(r.Context(), n.h.store, id("erin", "demo"), touch))
 		}) >= leaseTime, true)
 		n.expectServed("erin")
 	})
