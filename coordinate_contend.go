@@ -122,13 +122,16 @@ func (c *contender) inspect(ctx context.Context, at position) (held, over bool, 
 	if !bytes.Equal(value, c.seen) {
 		c.seen, c.seenEnds, c.expired = value, c.endOf(value), time.Time{}
 	}
+	if c.holdsToken {
+		return true, !time.Now().Before(c.seenEnds), nil
+	}
 	if time.Until(c.seenEnds) > storageTimeout { // a living owner's never gets this short
 		return true, false, nil
 	}
 	// After an outage, the owner may hold a new token and be stuck in a call for
 	// up to storageTimeout. It gets the time to come back and save that token: a
 	// takeover waits until storage has answered reads and taken writes for longer.
-	writable, err := c.store.writableFor(ctx, at.id)
+	writable, err := c.store.writableFor(ctx)
 	if err != nil || time.Now().Before(c.seenEnds) {
 		return true, false, err
 	}
@@ -136,7 +139,7 @@ func (c *contender) inspect(ctx context.Context, at position) (held, over bool, 
 		c.expired = time.Now()
 	}
 	storageSettled := min(writable, time.Since(c.working)) >= storageTimeout+takeoverDelay
-	return true, c.holdsToken || storageSettled && time.Since(c.expired) >= takeoverDelay, nil
+	return true, storageSettled && time.Since(c.expired) >= takeoverDelay, nil
 }
 
 // endOf returns when a lease that has just been read ends. None lasts longer

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"math/rand/v2"
 	"net/http"
 	"slices"
 	"strings"
@@ -17,8 +18,8 @@ import (
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/person"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/task"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/testbed/assert"
-	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/upstream"
 )
 
 func (r *remote) atMost(what string, got, limit time.Duration) {
@@ -350,8 +351,97 @@ func TestReadOnlyStorageRefusesPromptly(t *testing.T) {
 func TestAStreamNeedsNoWrite(t *testing.T) {
 	onRemote(t, func(r *remote) {
 		n := r.inUse(0)
+		n.connect("manager", "team", n)
+		n.expect(n.do("manager", http.MethodGet, "/mcp/team", ""), "served manager") // this stores the signing key
 		r.set(func() { r.fault = readOnly })
-		n.expect(n.do("first", http.MethodGet, "/mcp/demo", ""), "served first")
+		streams := []func() bool{n.listen("first", "demo"), n.listen("alice", "team")}
+		time.Sleep(5 * time.Minute)
+		r.expectClosed(streams, 0)
+	})
+}
+
+// limitWrites has storage take one write a second to a key, as GCS does.
+// A call that this lets through meets the given fault.
+func (r *remote) limitWrites(fault func(op, key string) error) {
+	written := map[string]time.Time{}
+	r.set(func() {
+		r.delay, r.fault = roundTrip/2, func(op, key string) error {
+			if op == opStore && time.Since(written[key]) < time.Second {
+				return errSimFault
+			} else if op == opStore {
+				written[key] = time.Now()
+			}
+			return fault(op, key)
+		}
+	})
+}
+
+// waitOnMany has the person call on so many new nodes, each from a moment of its own within ten seconds.
+func (r *remote) waitOnMany(person string, nodes int, seed uint64) {
+	all(make([]string, nodes), func(i int, _ string) {
+		time.Sleep(time.Duration(rand.New(rand.NewPCG(seed, uint64(i))).Int64N(int64(10 * time.Second))))
+		r.start(0).insist(person)
+	})
+}
+
+func TestQuietNodesTakeOverWhereWritesAreLimited(t *testing.T) {
+	for seed := range uint64(3) {
+		t.Run(fmt.Sprint(seed), func(t *testing.T) {
+			onRemote(t, func(r *remote) {
+				n := r.inUse(0)
+				time.Sleep(time.Hour)
+				n.leaveLease("first", time.Now().Add(leaseTime))
+				r.limitWrites(func(string, string) error { return nil })
+				r.atMost("the last", timed(func() { r.waitOnMany("first", 10, seed) }), leaseTime+10*time.Second)
+			})
+		})
+	}
+}
+
+// The owner's save fails, and so does its takeover from itself, which leaves a lease.
+// When that ends, it must get in ahead of the waiter, even if it cannot write a witness.
+func TestAnUnsavedTokenWaitsForNoOtherWrite(t *testing.T) {
+	onRemote(t, func(r *remote) {
+		n, waiter := r.inUse(0), r.start(0)
+		time.Sleep(time.Hour)
+		var saveFailed, wasCutOff bool
+		r.limitWrites(func(op, key string) error {
+			switch {
+			case op != opStore:
+			case strings.Contains(key, "/witnesses/"):
+				return errSimFault
+			case strings.HasSuffix(key, ".record") && !saveFailed:
+				saveFailed = true
+				return errSimFault
+			case strings.HasSuffix(key, "t0.ended") && !wasCutOff:
+				wasCutOff, n.client.cutOff = true, true
+				time.AfterFunc(2*time.Second, func() { r.set(func() { n.client.cutOff = false }) })
+			}
+			return nil
+		})
+		go func() { // the waiter has writes of its own to go by
+			for i := 0; task.Sleep(r.callers, time.Second); i++ {
+				_ = waiter.h.store.SetCount(r.callers, record.ID{}, fmt.Sprint(i), 1)
+			}
+		}()
+		go n.call("first", "demo")
+		time.Sleep(3 * time.Second)
+		waiter.insist("first")
+		r.set(func() { assert.Equal(r, "the owner was cut off", wasCutOff, true) })
+	})
+}
+
+func TestAnEditKeepsAnInheritedMark(t *testing.T) {
+	onRemote(t, func(r *remote) {
+		n := r.inUse(0)
+		n.do("alice", http.MethodPost, "/mcp/demo", `{"jsonrpc":"2.0","id":1,"method":"initialize"}`)
+		n.redirect(n.do("alice", http.MethodGet, "/oauth/mcp/connect/demo", ""))
+		c := n.connection("alice")
+		r.set(func() { r.values[position{id: c.ID}.termEndKey()] = tombstone() })
+		r.start(0).call("alice", "demo")
+		ses := assert.Must(c.Read(r.Context()))
+		assert.Equal(r, "it has been edited", ses.Challenge != nil, true)
+		assert.Equal(r, "it is still marked", ses.Awaited, true)
 	})
 }
 
@@ -420,8 +510,7 @@ func TestACrowdOfDeadLeasesIsTakenOver(t *testing.T) {
 
 // leaveLease does what a node would that died while it owned the person's session.
 func (n remoteNode) leaveLease(person string, until time.Time) {
-	id := n.h.sessions.Connection(record.Identity{Actor: person}, upstream.Target{Server: n.h.catalog.Servers[0]}).ID
-	at := assert.Must(n.h.store.read(n.r.Context(), position{id: id})).at
+	at := assert.Must(n.h.store.read(n.r.Context(), position{id: n.connection(person).ID})).at
 	n.r.set(func() { n.r.values[at.leaseKey()] = leaseUntil(until) })
 }
 

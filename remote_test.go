@@ -32,6 +32,7 @@ import (
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/task"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/telemetry"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/testbed/assert"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/upstream"
 )
 
 // This file is a cluster of whole handlers on a storage that is far away. Time is
@@ -258,6 +259,11 @@ func (r *remote) start(more int) remoteNode {
 	assert.NoError(r, h.provisionApprovals(ctx))
 	h.Authenticate = nil
 	return remoteNode{h, r, client}
+}
+
+// connection is the person's to demo.
+func (n remoteNode) connection(person string) session.Connection {
+	return n.h.sessions.Connection(record.Identity{Actor: person}, upstream.Target{Server: n.h.catalog.Servers[0]})
 }
 
 func (n remoteNode) do(person, method, address, body string, headers ...string) *httptest.ResponseRecorder {

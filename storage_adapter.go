@@ -69,6 +69,8 @@ var witnessNames = [...]string{
 	"tkwo", "kifd", "eivm", "wiup", "szly", "xdax", "ymxv", "zgbs", "iqyc", "echq", "xjsi", "yzpm", "axib", "brsg", "aizp", "opps",
 }
 
+const witnessValue = "here"
+
 func witnessKey(n int) string { return storageRoot + "/witnesses/" + witnessNames[n] }
 
 // position is one version of one record.

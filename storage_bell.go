@@ -41,13 +41,15 @@ type shardReading struct {
 	after string // the bell's value before this was read
 }
 
+// Stamp keeps the bell's own value only if the shard's is not to be had, as when
+// storage is read-only and the shard has never been used.
 func (s *store) Stamp(ctx context.Context, holder record.HolderID) (record.Stamp, error) {
 	stamp, err := s.bellStamp(ctx)
-	if err == nil {
-		stamp.Value, err = s.shardAfter(ctx, holder.Shard(), stamp.Value)
-	}
 	if err != nil {
-		return record.Stamp{}, err
+		return stamp, err
+	}
+	if value, err := s.shardAfter(ctx, holder.Shard(), stamp.Value); err == nil {
+		stamp.Value = value
 	}
 	return stamp, nil
 }

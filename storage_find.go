@@ -177,10 +177,6 @@ func (s *store) witness(ctx context.Context, n int) error {
 	return err
 }
 
-func (s *store) putWitness(ctx context.Context, n int) error {
-	return s.put(ctx, witnessKey(n), []byte("here"))
-}
-
 // readWitnesses stores those that are absent, as on first use. A write, unlike a read, cannot hide a failure.
 func (s *store) readWitnesses(ctx context.Context, n int) error {
 	stored := make([]bool, n)
@@ -189,7 +185,7 @@ func (s *store) readWitnesses(ctx context.Context, n int) error {
 		if stored[i] = value == nil; err != nil || !stored[i] {
 			return err
 		}
-		return s.putWitness(ctx, i)
+		return s.put(ctx, witnessKey(i), []byte(witnessValue))
 	})
 	i := slices.Index(stored, true)
 	if err != nil || i < 0 {

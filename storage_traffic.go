@@ -26,6 +26,7 @@ type traffic struct {
 	reads       task.Batch[sighting]
 	witnesses   task.Batch[any]
 	generations task.Batch[record.Generation]
+	trialWrite  task.Shared[any]
 }
 
 // maxPerHolder bounds the share of storage that one person's requests can take.
@@ -129,12 +130,21 @@ func (s *streak) span() (first, last time.Time) {
 
 // writableFor returns how long storage has been taking this node's writes. If the
 // node has made none just now, it makes one that changes nothing.
-func (s *store) writableFor(ctx context.Context, id record.ID) (time.Duration, error) {
+func (s *store) writableFor(ctx context.Context) (time.Duration, error) {
 	if _, last := s.shared.traffic.writes.span(); time.Since(last) > maxGap/4 {
-		if err := s.putWitness(ctx, int(id.Holder[1])%len(witnessNames)); err != nil {
+		if _, err := s.shared.traffic.trialWrite.Run(ctx, "", s.rewriteWitness); err != nil {
 			return 0, err
 		}
 	}
 	first, _ := s.shared.traffic.writes.span()
 	return time.Since(first), nil
+}
+
+// rewriteWitness lets the clock pick one for each attempt. That keeps nodes off
+// each other's, as some backends take only one write a second to a key.
+func (s *store) rewriteWitness() (any, error) {
+	ctx := context.Background()
+	return nil, retryAfter(ctx, putPauses, func() error {
+		return s.putOnce(ctx, witnessKey(int(time.Now().UnixMilli()%int64(len(witnessNames)))), []byte(witnessValue))
+	})
 }

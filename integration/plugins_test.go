@@ -212,7 +212,8 @@ func TestRemoveCanBeKeptFromListing(t *testing.T) {
 	w.On(plugins.ListFails) // a listing would end Caddy
 	w.finishes("remove?actor=alice&search=0", "disconnected:1 revoked:1 unconfigured_not_searched:1")
 	w.finishes("remove?actor=Alice&search=0", "not_found:1 unconfigured_not_searched:1")
-	assert.Contains(t, w.lastLine("disconnect?actor=alice&server=mistyped&search=0").Error, "only a listing")
+	answers(t, w.adminCall(http.MethodPost, adminPath+"disconnect?actor=alice&server=mistyped&search=0", ""), http.StatusNotFound, "search is 0")
+	answers(t, w.adminCall(http.MethodPost, adminPath+"disconnect?server=demo&search=0", ""), http.StatusBadRequest, "give an actor")
 	connect(t, w.person("carol"), "demo@work")
 	w.put(w.personOf("carol").key, []byte("damaged"))
 	assert.Contains(t, w.lastLine("remove?actor=carol&search=0").Error, "only a listing")

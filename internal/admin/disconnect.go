@@ -28,7 +28,7 @@ func (a *call) disconnect() error {
 		return err
 	}
 	ctx, t := a.r.Context(), newTally()
-	unmet := problem.New(http.StatusNotFound, "no server %q is configured or stored with such an account", server)
+	unmet := problem.New(http.StatusNotFound, "found no server %q with such an account", server)
 	for _, g := range a.gateways {
 		target, ok := g.Catalog.Find(strings.TrimSuffix(server+"@"+account, "@"))
 		if ok && target.Server.Shared() == (who.Actor == "") {
@@ -43,10 +43,13 @@ func (a *call) disconnect() error {
 			e.end(ctx, t)
 		}
 	}
-	if unmet == nil {
+	switch {
+	case unmet == nil:
 		a.searchForMore(who.HolderID(), patience, t, endEarlier)
-	} else { // only a listing can find it
-		a.mustSearch(who.HolderID(), patience, t, endEarlier)
+	case patience == 0:
+		unmet.Message += "; earlier configs' records were not looked for, as search is 0"
+	default: // only a listing can find it
+		a.eachOf(who.HolderID(), t, endEarlier)
 	}
 	if unmet != nil && len(t.counts) == 0 {
 		return unmet

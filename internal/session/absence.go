@@ -36,8 +36,13 @@ func (c Connection) absenceIn(ses *Session, generation uint64) (a absence) {
 // That holds after a disconnect too, which may have failed before it told them.
 func (ses *Session) hadLogin(generation uint64) bool { return ses.LoginID != "" || generation > 0 }
 
-// doubtMark ignores a mark that the login may never see.
-func (ses *Session) doubtMark(in *record.Record) { ses.Awaited = ses.Awaited && !in.Inherited }
+// reliable returns a copy without a mark that the login may never see. The copy
+// is not for saving, since other nodes may already rely on the mark.
+func (ses *Session) reliable(in *record.Record) *Session {
+	known := *ses
+	known.Awaited = ses.Awaited && !in.Inherited
+	return &known
+}
 
 // Accepted notes that the server has taken a request with cred, which may have no token.
 func (c Connection) Accepted(cred *Credential) {
@@ -68,12 +73,15 @@ func (c Connection) AskToConnect(ctx context.Context, cred *Credential, method s
 // noteAbsence marks the session and keeps the challenge, which may be nil. If
 // that fails, the next request tries again. It reports whether it has met a login.
 func (c Connection) noteAbsence(ctx context.Context, cred *Credential, challenge *oauth.Challenge) (loggedIn bool) {
-	edit := func(ses *Session) error {
+	ses := new(Session) // as the edit has left it
+	edit := func(stored *Session, in *record.Record) error {
+		ses = stored.reliable(in)
 		a := c.absenceIn(ses, cred.generation)
 		keep := a.wantsChallenge && challenge != nil
 		if !keep && !a.wantsMark || ses.LoginID != "" {
 			return record.ErrNoChange
 		}
+		ses = stored
 		if ses.Awaited = ses.Awaited || a.wantsMark; keep {
 			ses.Challenge = challenge
 			c.label(ses) // a mark alone is not worth a line in the operator's listings
@@ -83,17 +91,11 @@ func (c Connection) noteAbsence(ctx context.Context, cred *Credential, challenge
 	loggedIn, _ = c.manager.Memory.absenceEdits.Run(ctx, fmt.Sprint(c.ID, challenge != nil), func() (bool, error) {
 		c.manager.Tasks.Begin() // or an exit would leave the lease in the way of the login
 		defer c.manager.Tasks.End()
-		var ses Session
 		err := record.Change(context.Background(), c.manager.Store, c.ID, func(r *record.Record) error {
-			return Part.Edit(func(stored *Session) error {
-				stored.doubtMark(r)
-				err := edit(stored)
-				ses = *stored
-				return err
-			})(r)
+			return Part.Edit(func(stored *Session) error { return edit(stored, r) })(r)
 		})
 		if err == nil && ses.LoginID == "" {
-			c.rememberSaved(&ses, cred.generation, cred.stamp).refused.Store(cred.refused.Load())
+			c.rememberSaved(ses, cred.generation, cred.stamp).refused.Store(cred.refused.Load())
 		}
 		return ses.LoginID != "", err
 	})

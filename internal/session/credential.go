@@ -121,8 +121,7 @@ func (c Connection) load(ctx context.Context, why record.Purpose) (*Credential, 
 	if err != nil {
 		return nil, err
 	}
-	ses.doubtMark(&r)
-	return c.remember(&ses, r.Generation, r.SealedBy, stamp), nil
+	return c.remember(ses.reliable(&r), r.Generation, r.SealedBy, stamp), nil
 }
 
 // rememberSaved spares a read of what this node has just saved. The stamp is from before that.
