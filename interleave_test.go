@@ -81,6 +81,7 @@ func simRows() []simRow {
 		{"valid request read", []simBound{{faults: 2, only: faultAbsent, at: ".record"}}, nil},
 		{"empty edit edit", []simBound{{switches: 1, faults: 1, only: faultBlip, at: ".record"}}, deep},
 		{"expired edit edit", []simBound{{switches: 3, faults: 1, only: faultLate, at: ".claim", soon: true}}, nil},
+		{"expired edit edit", []simBound{{switches: 2, faults: 1, only: faultLate, at: ".record", soon: true}}, nil},
 		{"valid listen disconnect", usual, deep},
 		{"valid request login", []simBound{{switches: 2}}, deep},
 		{"valid rejected rejected", []simBound{{switches: 2}}, deep},
