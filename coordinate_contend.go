@@ -87,11 +87,11 @@ func (c *contender) mayGoOn(ctx context.Context, target position) bool {
 		c.lock = c.store.requestLock(target, true)
 	}
 	roundTrip := time.Duration(c.store.shared.traffic.latency.Load())
-	patience := min(100*time.Millisecond+4*roundTrip, time.Second) // some backends need several for a lock
-	if noLock := c.lock.spare && c.lock.hopeless(); !noLock && !c.lock.acquired(ctx, patience) {
+	several := min(4*roundTrip, time.Second) // some backends need that for a lock, and all for the splitter
+	if noLock := c.lock.spare && c.lock.hopeless(); !noLock && !c.lock.acquired(ctx, several+25*time.Millisecond) {
 		return false
 	}
-	return c.lock.excludes(roundTrip) || !c.hasRival(ctx, target, patience)
+	return c.lock.excludes(roundTrip) || !c.hasRival(ctx, target, several+100*time.Millisecond)
 }
 
 // hasRival reports that somebody has claimed the target, and may still be in the splitter.

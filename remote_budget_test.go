@@ -143,7 +143,7 @@ func TestBudgetOfTheConnectionsPage(t *testing.T) {
 		for i := range 46 {
 			n.connect("alice", fmt.Sprint("more", i), n)
 		}
-		r.costs("with most connected", cost{176, 12}, budget, connected(46))
+		r.costs("with most connected", cost{176, 11}, budget, connected(46))
 	})
 }
 

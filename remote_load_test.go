@@ -180,6 +180,33 @@ func TestALoginGetsOverAnyOneFailure(t *testing.T) {
 	})
 }
 
+// The session is in its second generation, so it is found by a tombstone and a record.
+func TestThePageGetsOverAnyOneFalseAbsence(t *testing.T) {
+	onRemote(t, func(r *remote) {
+		n := r.inUse(0)
+		n.do("first", http.MethodPost, "/oauth/mcp/disconnect/demo", "")
+		n.connect("first", "demo", n)
+		page := func() string {
+			return n.do("first", http.MethodGet, "/oauth/mcp/", "", "Accept", "application/json").Body.String()
+		}
+		want := page()
+		assert.Equal(r, "connected, with the machine's", strings.Count(want, `"connected"`), 2)
+		for _, hidden := range []string{position{id: n.connection("first").ID}.genEndKey(), position{id: n.connection("first").ID, gen: 1}.recordKey()} {
+			r.set(func() {
+				r.fault = func(_, key string) error {
+					if key != hidden {
+						return nil
+					}
+					hidden = ""
+					return fs.ErrNotExist
+				}
+			})
+			assert.Equal(r, "the page", page(), want)
+			r.set(func() { assert.Equal(r, "the key that was not read", hidden, "") })
+		}
+	})
+}
+
 func TestTwoProcessesRefreshAPersonsClients(t *testing.T) {
 	onRemote(t, func(r *remote) {
 		nodes := []remoteNode{r.inUse(0), r.start(0)}

@@ -96,7 +96,7 @@ func (s *store) sighted(found sealedRecord, err error) sighting {
 }
 
 // maxSecondLooks keeps a survey of 50 records within its budget.
-const maxSecondLooks = 8
+const maxSecondLooks = 6
 
 // Survey reads the witnesses once for all records, before and after.
 func (s *store) Survey(ctx context.Context, ids []record.ID) (records []record.Surveyed, err error) {
@@ -104,16 +104,16 @@ func (s *store) Survey(ctx context.Context, ids []record.ID) (records []record.S
 		return nil, nil
 	}
 	found := make([]sealedRecord, len(ids))
-	look := func(i int) error {
+	for i, id := range ids {
+		found[i].at.id = id
+	}
+	look := func(i int, read func(context.Context, position) (sealedRecord, error)) error {
 		leave, err := s.enter(ctx, lane{why: surveying})
 		if err != nil {
 			return err
 		}
 		defer leave()
-		latest, err := s.inherit(ctx, position{id: ids[i]})
-		if err == nil {
-			latest, err = s.catchUp(ctx, latest)
-		}
+		latest, err := read(ctx, found[i].at)
 		if found[i].box == nil || latest.box != nil {
 			found[i] = latest
 		}
@@ -127,7 +127,7 @@ func (s *store) Survey(ctx context.Context, ids []record.ID) (records []record.S
 	}
 	defer leave()
 	if err = s.witness(ctx, usualCare.witnesses); err == nil {
-		err = task.Each(len(ids), look)
+		err = task.Each(len(ids), func(i int) error { return look(i, s.firstLook) })
 	}
 	if err == nil {
 		err = s.witness(ctx, usualCare.witnesses)
@@ -139,13 +139,34 @@ func (s *store) Survey(ctx context.Context, ids []record.ID) (records []record.S
 		}
 	}
 	if err == nil && len(missing) <= maxSecondLooks {
-		err = task.Each(len(missing), func(n int) error { return look(missing[n]) })
+		err = task.Each(len(missing), func(n int) error { return look(missing[n], s.secondLook) })
 	}
 	for _, sealed := range found {
 		v, err := sealed.open(s.Keys())
 		records = append(records, record.Surveyed{Record: v.Record, Unreadable: err})
 	}
 	return records, err
+}
+
+func (s *store) firstLook(ctx context.Context, at position) (sealedRecord, error) {
+	found, err := s.inherit(ctx, at)
+	if err != nil {
+		return found, err
+	}
+	return s.catchUp(ctx, found)
+}
+
+// secondLook is firstLook in one round trip, as nothing has usually changed.
+func (s *store) secondLook(ctx context.Context, at position) (found sealedRecord, err error) {
+	var now position
+	err = task.Together(
+		func() (err error) { found, err = s.inherit(ctx, at); return err },
+		func() (err error) { now, err = s.locate(ctx, at); return err },
+	)
+	if err != nil || now == at {
+		return found, err
+	}
+	return s.firstLook(ctx, now)
 }
 
 func (s *store) Generation(ctx context.Context, id record.ID, reached uint64) (record.Generation, error) {
