@@ -14,6 +14,7 @@ import (
 	"github.com/modelcontextprotocol/go-sdk/oauthex"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/e2e/internal/rig"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/testbed"
 )
 
 // The official clients. The TypeScript ones are named after their npm packages.
@@ -61,7 +62,7 @@ func (a application) start(t *testing.T, kind string) client {
 }
 
 func (a application) goClient(t *testing.T, kind, redirect string) client {
-	httpClient := &http.Client{}
+	httpClient := &http.Client{Transport: testbed.Loopback}
 	if a.certificate != nil {
 		httpClient.Transport = a.certificate.Transport()
 	}
@@ -111,7 +112,7 @@ func (a application) goClient(t *testing.T, kind, redirect string) client {
 func (a application) RoundTrip(r *http.Request) (*http.Response, error) {
 	r = r.Clone(r.Context())
 	r.Header.Set("Authorization", a.authorization)
-	return http.DefaultTransport.RoundTrip(r)
+	return testbed.Loopback.RoundTrip(r)
 }
 
 // newGoClient declares no roots, which server-everything would ask for at a time of its own.

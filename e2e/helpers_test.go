@@ -16,6 +16,7 @@ import (
 	"golang.org/x/crypto/bcrypt"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/e2e/internal/rig"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/testbed"
 )
 
 const (
@@ -91,7 +92,7 @@ func ask[Answer any](url string, question any) (answer Answer, err error) {
 
 // relay passes each request, Host included, to the address that next returns.
 func relay(next func() string) http.Handler {
-	return &httputil.ReverseProxy{Rewrite: func(r *httputil.ProxyRequest) {
+	return &httputil.ReverseProxy{Transport: testbed.Loopback, Rewrite: func(r *httputil.ProxyRequest) {
 		r.Out.URL.Scheme, r.Out.URL.Host = "http", next()
 		if r.Out.Body != nil {
 			peekBody(r.Out) // net/http cuts a reply that begins while the request body is being read

@@ -106,7 +106,9 @@ func noResourceMetadata(b *quirkBed) {
 }
 
 func proxyTo(origin string) http.Handler {
-	return httputil.NewSingleHostReverseProxy(assert.Must(url.Parse(origin)))
+	proxy := httputil.NewSingleHostReverseProxy(assert.Must(url.Parse(origin)))
+	proxy.Transport = testbed.Loopback
+	return proxy
 }
 
 // providerAtOrigin serves the provider's endpoints on the server's origin too.

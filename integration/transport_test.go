@@ -48,7 +48,7 @@ func (b *quirkBed) behindMutualTLS(serverName string) (trust, clientAuth string)
 	front := func(origin, name string) string {
 		cert, file, _ := b.selfSigned(name)
 		trust += " " + file
-		s := httptest.NewUnstartedServer(&httputil.ReverseProxy{Rewrite: func(r *httputil.ProxyRequest) { r.SetURL(assert.Must(url.Parse(origin))) }})
+		s := httptest.NewUnstartedServer(&httputil.ReverseProxy{Transport: testbed.Loopback, Rewrite: func(r *httputil.ProxyRequest) { r.SetURL(assert.Must(url.Parse(origin))) }})
 		s.TLS = &tls.Config{Certificates: []tls.Certificate{cert}, ClientAuth: tls.RequireAndVerifyClientCert, ClientCAs: clients}
 		s.Config.ErrorLog = log.New(io.Discard, "", 0)
 		s.StartTLS()

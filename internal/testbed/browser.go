@@ -65,7 +65,7 @@ func (b *Browser) RoundTrip(r *http.Request) (*http.Response, error) {
 	r = r.Clone(r.Context())
 	if !strings.HasPrefix(b.Gateway+"/", r.URL.Scheme+"://"+r.URL.Host+"/") {
 		r.Header.Set(UserHeader, b.User)
-		return loopback.RoundTrip(r)
+		return Loopback.RoundTrip(r)
 	}
 	for name, values := range b.Header {
 		if r.Header[name] == nil {
@@ -75,7 +75,7 @@ func (b *Browser) RoundTrip(r *http.Request) (*http.Response, error) {
 	if b.node != "" {
 		r.URL.Scheme, r.URL.Host, _ = strings.Cut(b.node, "://")
 	}
-	return loopback.RoundTrip(r)
+	return Loopback.RoundTrip(r)
 }
 
 // Page is a reply, read to its end.

@@ -11,9 +11,9 @@ import (
 	"time"
 )
 
-// loopback reaches this machine only, so a wrong link in a test goes nowhere.
-// That is also why it can accept any certificate.
-var loopback = &http.Transport{
+// loopbackSettings reach this machine only, so a wrong link in a test goes nowhere.
+// That is also why they can accept any certificate.
+var loopbackSettings = &http.Transport{
 	DialContext: func(ctx context.Context, network, address string) (net.Conn, error) {
 		host, _, _ := net.SplitHostPort(address)
 		if host != "localhost" && !net.ParseIP(host).IsLoopback() {
@@ -27,9 +27,51 @@ var loopback = &http.Transport{
 	IdleConnTimeout:     30 * time.Second,
 }
 
-// CloseIdleConnections closes what the browsers keep open. Call it after
-// restarting a gateway on the same port, or before counting goroutines.
-func CloseIdleConnections() { loopback.CloseIdleConnections() }
+// Loopback is the transport for tests. Closing an http.Transport's idle connections
+// can cut off a reply that has no body, and every httptest.Server does that to the default one.
+var Loopback = new(pools)
+
+// pools keeps the connections to each host apart.
+type pools struct {
+	mu     sync.Mutex
+	byHost map[string]*pool
+}
+
+type pool struct {
+	transport *http.Transport
+	waiting   sync.WaitGroup // requests, for their replies
+}
+
+func (all *pools) RoundTrip(r *http.Request) (*http.Response, error) {
+	all.mu.Lock()
+	if all.byHost == nil {
+		all.byHost = map[string]*pool{}
+	}
+	p := all.byHost[r.URL.Host]
+	if p == nil {
+		p = &pool{transport: loopbackSettings.Clone()}
+		all.byHost[r.URL.Host] = p
+	}
+	p.waiting.Add(1)
+	all.mu.Unlock()
+	defer p.waiting.Done()
+	return p.transport.RoundTrip(r)
+}
+
+// CloseIdleConnections has later requests use new connections, and closes the old
+// ones once they have their replies. Call it after restarting a gateway on the
+// same port, or before counting goroutines.
+func CloseIdleConnections() {
+	Loopback.mu.Lock()
+	defer Loopback.mu.Unlock()
+	for _, p := range Loopback.byHost {
+		go func() {
+			p.waiting.Wait()
+			p.transport.CloseIdleConnections()
+		}()
+	}
+	Loopback.byHost = nil
+}
 
 // reservations are kept here so that they stay open.
 var reservations sync.Map
