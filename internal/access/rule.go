@@ -26,6 +26,14 @@ func NewRule(server string, matchers caddyhttp.MatcherSets, config []byte) *Rule
 	return &Rule{server, matchers, inputsOf(config)}
 }
 
+// Headers returns the names of the request headers that the rule reads.
+func (rule *Rule) Headers() []string {
+	if rule == nil {
+		return nil
+	}
+	return rule.reads.headers
+}
+
 // Admit applies the rule to a request.
 //
 // A request with a gateway token has not been through authenticate, so any of

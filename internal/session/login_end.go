@@ -14,23 +14,6 @@ import (
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/telemetry"
 )
 
-// Verify returns why a callback does not belong to the pending login, which is
-// nil if there is none. It may run several times.
-type Verify func(pending *Login) error
-
-// take is the edit that removes the pending login, if verify accepts it.
-// errorCode is what the provider said instead of giving a code, if anything.
-func take(verify Verify, errorCode string, taken **Login) func(*Session) error {
-	return func(ses *Session) error {
-		if err := verify(ses.Pending); err != nil {
-			return err
-		}
-		ses.learnFrom(ses.Pending, errorCode)
-		*taken, ses.Pending = ses.Pending, nil
-		return nil
-	}
-}
-
 // CompleteLogin takes the pending login, redeems its code and stores the tokens.
 // Once it has the login, it goes on whether or not its caller waits.
 func (c Connection) CompleteLogin(ctx context.Context, code string, verify Verify) (*Login, error) {
