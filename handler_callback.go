@@ -3,76 +3,117 @@ package mcpoauth
 import (
 	"cmp"
 	"crypto/subtle"
+	"errors"
 	"net/url"
+	"regexp"
+	"slices"
 	"strings"
 	"time"
 
+	jsonv1 "github.com/go-json-experiment/json/v1"
+
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/approval"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/authserver"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/oauth"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/person"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem"
-	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/seal"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/session"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/task"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/upstream"
 )
 
-// callback completes a login. Who it is for comes from authentication alone.
+// callback ends a login, and goes on to the client that waits for it. Who it is
+// for comes from authentication alone. server is nil if it has left the config.
 func (v *visit) callback(server *upstream.Server) error {
 	v.about = upstream.Target{Server: server}
-	query, err := parseCallback(v.query)
-	if err != nil {
-		return err
-	}
-	t, ok := v.h.catalog.Find(session.TargetOfState(query.Get("state")))
-	if !ok || t.Server != server {
-		return unknownState()
-	}
-	c, err := v.openToManage(t)
-	if err != nil {
-		return err
-	}
-	verify := verifyCallback(c, query, seal.Digest(v.browserCookie().Value))
-	if query.Has("error") {
-		return v.loginDenied(c, query, verify)
-	}
-	l, err := c.CompleteLogin(v.r.Context(), query.Get("code"), verify)
-	if err != nil {
-		return err
-	}
-	if asked, waiting := waitingClient(l); waiting {
-		return v.approve(c, asked, true)
+	query, malformed := parseCallback(v.query)
+	var c session.Connection
+	var l *session.Login
+	var waiters []approval.Waiter
+	err := task.Together(
+		func() (err error) {
+			if err = malformed; err == nil {
+				c, l, err = v.endLogin(query)
+			}
+			return err
+		},
+		func() error { waiters = v.h.approvals.PeekWaiters(v.r.Context(), v.who); return nil },
+	)
+	ownTab := v.findClient(l, query.Get("state"), waiters)
+	switch {
+	case errors.Is(err, session.ErrUnknownState) && ownTab && c.Server != nil:
+		return v.loginOvertaken(c, query)
+	case err != nil:
+		return withProviderError(err, query)
+	case v.asked != nil && v.h.approvals == nil: // a reload removed it while the person was at the provider
+		return v.refuseClient(*v.asked, authserver.Errorf(authserver.Unavailable, "this gateway no longer lets clients sign in"))
+	case query.Has("error"):
+		return v.loginDenied(c, l, query)
+	case v.asked != nil:
+		return v.loginCompleted(c)
 	}
 	return v.redirect(v.h.catalog.RouteURL(""))
 }
 
+// loginCompleted goes on to the client, unless its request has been settled meanwhile.
+func (v *visit) loginCompleted(c session.Connection) error {
+	err := v.sendCode(c, true)
+	switch at, answered := errors.AsType[approval.Progress](err); {
+	case !answered || at.Stage == person.Issued:
+		return err
+	case at.Stage == person.Denied || at.Stage == person.InUse: // the client has had its answer
+		return v.redirect(v.h.catalog.RouteURL(""))
+	}
+	return v.refuseClient(*v.asked, errRequestOver)
+}
+
+// parseCallback returns what it can read even after an error.
 func parseCallback(rawQuery string) (url.Values, error) {
 	query, err := url.ParseQuery(rawQuery)
 	if err != nil {
-		return nil, problem.LoginFailed("The callback's query is malformed.")
+		return query, problem.LoginFailed("The callback's query is malformed.")
 	}
 	for name, values := range query {
 		if len(values) > 1 {
-			return nil, problem.LoginFailed("The callback has a duplicate parameter, %.40q.", name)
+			return query, problem.LoginFailed("The callback has a duplicate parameter, %.40q.", name)
 		}
 		if values[0] == "" { // RFC 6749 counts it as left out
 			delete(query, name)
 		}
 	}
 	if !query.Has("state") {
-		return nil, problem.LoginFailed("The callback has no state parameter.")
+		return query, problem.LoginFailed("The callback has no state parameter.")
 	}
 	return query, nil
 }
 
-func unknownState() error {
-	return problem.LoginFailed("The callback's state is unknown: that login was already completed, was started over, or is someone else's.")
+// endLogin redeems the callback's code, or notes its error.
+func (v *visit) endLogin(query url.Values) (c session.Connection, l *session.Login, err error) {
+	t, ok := v.h.catalog.Find(session.TargetOfState(query.Get("state")))
+	switch {
+	case v.about.Server == nil:
+		return c, nil, v.h.noSuchName()
+	case !ok || t.Server != v.about.Server:
+		return c, nil, session.ErrUnknownState
+	}
+	if c, err = v.openToManage(t); err != nil {
+		return c, nil, err
+	}
+	verify := verifyCallback(c, query, v.browser())
+	if query.Has("error") {
+		l, err = c.AbandonLogin(v.r.Context(), cmp.Or(oauth.Printable(query.Get("error")), "unreadable"), verify)
+	} else {
+		l, err = c.CompleteLogin(v.r.Context(), query.Get("code"), verify)
+	}
+	return c, l, err
 }
 
 // verifyCallback accepts a pending login only if this callback is its own.
 // browser is the digest of the cookie that came with it.
 func verifyCallback(c session.Connection, query url.Values, browser string) session.Verify {
 	return func(l *session.Login) error {
-		if l == nil || subtle.ConstantTimeCompare([]byte(l.State), []byte(query.Get("state"))) != 1 || l.Actor != c.Caller.Actor {
-			return unknownState()
+		if subtle.ConstantTimeCompare([]byte(l.State), []byte(query.Get("state"))) != 1 || l.Actor != c.Caller.Actor {
+			return session.ErrUnknownState
 		}
 		issuer := cmp.Or(c.Server.OAuth.CallbackIssuer, l.Grant.Provider.CallbackIssuer())
 		switch iss := query.Get("iss"); {
@@ -81,9 +122,9 @@ func verifyCallback(c session.Connection, query url.Values, browser string) sess
 		case !l.CanComplete(c.Server):
 			return problem.LoginFailed("The server's issuer or client has changed since this login began.")
 		case query.Has("iss") && !oauth.IssuerIs(issuer, iss):
-			return problem.LoginFailed("The callback's iss is %s, but the login went to the issuer %s. If the provider always does this, the operator can set `callback_issuer`.", oauth.Redact(iss), oauth.Redact(issuer))
+			return wrongIssuer("The callback's iss is %s, but the login went to the issuer %s. If the provider always does this, the operator can set `callback_issuer`.", oauth.Redact(iss), oauth.Redact(issuer))
 		case !query.Has("iss") && l.Grant.Provider.PromisesIss():
-			return problem.LoginFailed("The callback is missing iss, which the issuer %s promised to send.", oauth.Redact(issuer))
+			return wrongIssuer("The callback is missing iss, which the issuer %s promised to send.", oauth.Redact(issuer))
 		case !query.Has("error") && !query.Has("code"):
 			return problem.LoginFailed("The callback has no code.")
 		case l.Then != nil && l.Browser != browser:
@@ -93,15 +134,74 @@ func verifyCallback(c session.Connection, query url.Values, browser string) sess
 	}
 }
 
-// loginDenied handles a callback that brings an error instead of a code.
-func (v *visit) loginDenied(c session.Connection, query url.Values, verify session.Verify) error {
-	code := oauth.Printable(query.Get("error"))
-	l, err := c.AbandonLogin(v.r.Context(), code, verify)
-	if err != nil {
-		return err
+// errIssuer marks a callback that may come from another provider than the login's.
+var errIssuer = errors.New("the callback's issuer is in doubt")
+
+func wrongIssuer(format string, args ...any) error {
+	return errors.Join(problem.LoginFailed(format, args...), errIssuer)
+}
+
+var errorCode = regexp.MustCompile(`^[\w.:-]{1,64}$`)
+
+// withProviderError adds the error code of a refused callback, which is often
+// the real cause. Anyone can write such a link, so no free text is repeated, and
+// nothing at all from the wrong issuer (RFC 9207).
+func withProviderError(refusal error, query url.Values) error {
+	code := strings.TrimSpace(query.Get("error"))
+	if !errorCode.MatchString(code) || errors.Is(refusal, errIssuer) {
+		return refusal
 	}
+	p := *problem.Explain(refusal)
+	p.Message += " The provider's answer was the error " + code + "."
+	return &p
+}
+
+// findClient sets v.asked to the request that waits for this callback, if any.
+// That is the one for which the login began, or else the newest that this browser
+// has waiting for the connection. It reports whether it is the former, in its own browser.
+func (v *visit) findClient(l *session.Login, state string, waiters []approval.Waiter) (ownTab bool) {
+	began := func(asked approval.Consent) bool { return strings.HasSuffix(state, asked.ID()) }
+	if asked, waiting := waitingClient(l); waiting {
+		// A login that an earlier version stored is the only record of its approval.
+		v.asked, asked.Pressed = &asked, !began(asked)
+		return true
+	}
+	if i := slices.IndexFunc(waiters, func(w approval.Waiter) bool { return began(w.Consent) }); i >= 0 {
+		v.asked = &waiters[i].Consent
+		return waiters[i].Stage == person.Waiting && waiters[i].Browser == v.browser() && v.asked.Target == v.about.Name()
+	}
+	if i := slices.IndexFunc(waiters, func(w approval.Waiter) bool {
+		return w.Stage == person.Waiting && w.Browser == v.browser() && w.Target == v.about.Name()
+	}); i >= 0 {
+		v.asked = &waiters[i].Consent
+	}
+	return false
+}
+
+// waitingClient returns the request for which a login began, if any. l may be nil.
+func waitingClient(l *session.Login) (asked approval.Consent, waiting bool) {
+	waiting = l != nil && l.Then != nil && jsonv1.Unmarshal(l.Then, &asked) == nil
+	return asked, waiting
+}
+
+// loginOvertaken serves the tab of a waiting client, whose login another has ended.
+// The code is not redeemed. If that other login has connected the server, none is needed.
+func (v *visit) loginOvertaken(c session.Connection, query url.Values) error {
+	if query.Get("error") == "access_denied" {
+		return v.deny("The provider denied the login.", "the sign-in at "+c.Name()+" was denied")
+	}
+	ses, err := c.ReadSettled(v.r.Context())
+	if err != nil || ses.WantsLogin(c.Server) {
+		return withProviderError(cmp.Or(err, error(session.ErrUnknownState)), query)
+	}
+	return v.loginCompleted(c)
+}
+
+// loginDenied handles a callback that brings an error instead of a code.
+func (v *visit) loginDenied(c session.Connection, l *session.Login, query url.Values) error {
+	code := oauth.Printable(query.Get("error"))
 	if l.OfflineMayBeToBlame(code) {
-		return v.goToProvider(c, session.LoginOptions{NoOffline: true, Then: l.Then})
+		return v.goToProvider(c, session.LoginOptions{NoOffline: true, Beside: true})
 	}
 	said := oauth.Printable(code + " " + query.Get("error_description"))
 	var hint string
@@ -111,9 +211,8 @@ func (v *visit) loginDenied(c session.Connection, query url.Values, verify sessi
 		hint = oauth.ResourceHint(said)
 	}
 	denial := problem.LoginFailed("The provider denied the login (%s)%s.", said, hint)
-	if asked, waiting := waitingClient(l); waiting && code == "access_denied" {
-		_ = v.h.log.Report(denial, v.subject()) // the client is told instead of the person
-		return v.refuseClient(asked, authserver.Errorf(code, "the sign-in at %s was denied", c.Name()))
+	if v.asked != nil && code == "access_denied" {
+		return v.deny(denial.Message, "the sign-in at "+c.Name()+" was denied")
 	}
 	return denial
 }

@@ -3,7 +3,11 @@ package mcpoauth
 import (
 	"crypto/rand"
 	"net/http"
+	"net/url"
+	"slices"
 	"strings"
+
+	jsonv1 "github.com/go-json-experiment/json/v1"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/oauth"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/pages"
@@ -13,14 +17,15 @@ import (
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/upstream"
 )
 
-// connect starts or resumes a login on GET, and starts over on POST.
+// connect starts or resumes a login on GET, and starts over on POST. With the
+// parameter request, it goes on with a client's request instead.
 func (v *visit) connect(t upstream.Target) error {
-	if account := strings.TrimSpace(v.r.PostFormValue("account")); account != "" {
-		named, ok := v.h.catalog.Find(t.Server.Name + "@" + account)
-		if !ok {
-			return problem.New(http.StatusBadRequest, "An account name is 1 to 64 letters, digits, dots, hyphens or underscores, on a server that is not shared.")
-		}
-		t = named
+	query, _ := url.ParseQuery(v.query) // what is malformed is left out
+	if query.Has("request") && v.h.approvals != nil {
+		return v.resume(query.Get("request"))
+	}
+	if query.Has("account") {
+		return v.addAccount(t.Server, strings.TrimSpace(query.Get("account")))
 	}
 	c, err := v.openToManage(t)
 	if err != nil {
@@ -29,28 +34,64 @@ func (v *visit) connect(t upstream.Target) error {
 	return v.goToProvider(c, session.LoginOptions{StartOver: v.r.Method == http.MethodPost})
 }
 
-// goToProvider begins a login that is tied to this browser, and sends the browser there.
-func (v *visit) goToProvider(c session.Connection, options session.LoginOptions) error {
-	cookie := v.browserCookie()
-	options.Browser = seal.Digest(cookie.Value)
+// addAccount connects a further account, and never in the place of another.
+func (v *visit) addAccount(server *upstream.Server, account string) error {
+	t, ok := v.h.catalog.Find(server.Name + "@" + account)
+	if !ok {
+		return problem.New(http.StatusBadRequest, "An account name is 1 to 64 letters, digits, dots, hyphens or underscores, on a server that is not shared.")
+	}
+	c, err := v.openToManage(t)
+	if err != nil {
+		return err
+	}
+	ses, err := c.Read(v.r.Context())
+	if err != nil {
+		return err
+	}
+	if ses.Grant != nil {
+		return problem.New(http.StatusBadRequest, "You already have the account %s, and it is unchanged. Choose another name, or reconnect it on your connections page.", t.Name())
+	}
+	return v.goToProvider(c, session.LoginOptions{StartOver: v.r.Method == http.MethodPost})
+}
+
+// goToProvider begins a login that is tied to this browser and to any request
+// that waits for it, and sends the browser there.
+func (v *visit) goToProvider(c session.Connection, options session.LoginOptions) (err error) {
+	options.Browser = v.markBrowser()
+	if v.asked != nil {
+		options.Label = v.asked.ID()
+		if options.Then, err = jsonv1.Marshal(v.asked); err != nil {
+			return err
+		}
+	}
 	authorizeURL, err := c.BeginLogin(v.r.Context(), options)
 	if err != nil {
 		return err
 	}
-	http.SetCookie(v.w, cookie)
 	return v.redirect(authorizeURL)
 }
 
-// browserCookie tells apart the browsers that begin logins. It proves no identity.
-func (v *visit) browserCookie() *http.Cookie {
-	cookie := &http.Cookie{Name: "mcp_oauth_browser", Value: rand.Text(), Path: "/", MaxAge: int(session.LoginLifetime.Seconds()), HttpOnly: true, SameSite: http.SameSiteLaxMode}
-	if strings.HasPrefix(v.h.catalog.PublicURL, "https:") {
-		cookie.Name, cookie.Secure = "__Host-"+cookie.Name, true
+// browser tells apart the browsers that begin logins, by the digest of a cookie. It proves no identity.
+func (v *visit) browser() string {
+	if v.cookie == nil {
+		v.cookie = &http.Cookie{Name: "mcp_oauth_browser", Value: rand.Text(), Path: "/", MaxAge: int(session.LoginLifetime.Seconds()), HttpOnly: true, SameSite: http.SameSiteLaxMode}
+		if strings.HasPrefix(v.h.catalog.PublicURL, "https:") {
+			v.cookie.Name, v.cookie.Secure = "__Host-"+v.cookie.Name, true
+		}
+		if sent, err := v.r.Cookie(v.cookie.Name); err == nil && len(sent.Value) == len(v.cookie.Value) {
+			v.cookie.Value = sent.Value
+		}
 	}
-	if sent, err := v.r.Cookie(cookie.Name); err == nil && len(sent.Value) == len(cookie.Value) {
-		cookie.Value = sent.Value
+	return seal.Digest(v.cookie.Value)
+}
+
+// markBrowser is browser, and also sets or renews the cookie.
+func (v *visit) markBrowser() string {
+	browser := v.browser()
+	if !slices.Contains(v.w.Header().Values("Set-Cookie"), v.cookie.String()) {
+		http.SetCookie(v.w, v.cookie)
 	}
-	return cookie
+	return browser
 }
 
 // clientDocument serves the client ID metadata document that a provider fetches during a login.
@@ -67,6 +108,13 @@ func (v *visit) disconnect(t upstream.Target) error {
 	c, err := v.openToManage(t)
 	if err != nil && t.Server.Shared() {
 		return err
+	}
+	if v.r.Method == http.MethodGet {
+		effect := "The gateway then forgets your sign-in there, and your clients can no longer use it."
+		if t.Server.Shared() {
+			effect = "This is a shared account, so nobody can use it until it is connected again."
+		}
+		return v.confirm("disconnect/"+t.Name(), "Disconnect", t.Name(), effect)
 	}
 	outcome, err := c.Disconnect(v.r.Context(), v.who.Actor)
 	if err != nil {

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/approval"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/oauth"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/pages"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/person"
@@ -55,6 +56,11 @@ func (v *visit) showConnections() error {
 	}
 	v.putInOrder(page.Connections)
 	page.Clients = p.Clients(v.h.catalog.RouteURL("forget/"))
+	for _, w := range approval.Waiters(&p) {
+		if w.Stage == person.Waiting && v.h.approvals != nil {
+			page.Waiting = append(page.Waiting, v.describeRequest(w.Consent))
+		}
+	}
 	v.w.Header().Add("Vary", "Accept")
 	if asJSON {
 		pages.WriteJSON(v.w, http.StatusOK, page)
@@ -62,6 +68,29 @@ func (v *visit) showConnections() error {
 		page.Render(v.w)
 	}
 	return nil
+}
+
+// forgetClient revokes a client from the connections page.
+func (v *visit) forgetClient(handle string) error {
+	if v.r.Method == http.MethodGet {
+		return v.confirmForget(handle)
+	}
+	if err := v.h.approvals.Forget(v.r.Context(), v.who, handle); err != nil {
+		return err
+	}
+	return v.done("")
+}
+
+func (v *visit) confirmForget(handle string) error {
+	p, err := person.Part.Read(v.r.Context(), v.h.store, person.ID(v.who.HolderID(), v.h.catalog.PublicURL))
+	if err != nil {
+		return err
+	}
+	i := slices.IndexFunc(p.Approvals, func(a person.Approval) bool { return a.Handle() == handle })
+	if i < 0 {
+		return problem.New(http.StatusNotFound, "That client is not approved, so there is nothing to revoke.")
+	}
+	return v.confirm("forget/"+handle, "Revoke", p.Approvals[i].Client.Name, "It can then no longer use "+p.Approvals[i].Target+".")
 }
 
 // allowedServers returns the default account at each server that the visitor may use.

@@ -3,24 +3,28 @@ package mcpoauth
 import (
 	"errors"
 	"net/http"
-
-	jsonv1 "github.com/go-json-experiment/json/v1"
-	"go.uber.org/zap"
+	"net/url"
+	"time"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/approval"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/authserver"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/oauth"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/pages"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/person"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/session"
-	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/upstream"
 )
 
-// authorize shows the consent form on GET, and takes its answer on POST.
+// A client's request leads its person through consent, perhaps the provider, and
+// back to the client. That way can be left and taken up again anywhere, in any
+// tab. So no step trusts the one before: each goes by the request's stage in
+// the person's record. docs/architecture.md has the picture.
+
+// authorize shows the consent page on GET, and takes its answer on POST.
 func (v *visit) authorize() error {
 	if v.r.Method == http.MethodPost {
 		return v.decide()
 	}
-	asked, t, err := v.h.approvals.Ask(v.query)
+	asked, err := v.readRequest()
 	if e, ok := errors.AsType[*authserver.Error](err); ok && asked.TakesErrors() {
 		_ = v.h.log.Report(err, v.subject()) // the client is told instead of the person
 		return v.refuseClient(asked, e)
@@ -28,25 +32,74 @@ func (v *visit) authorize() error {
 	if err != nil {
 		return err
 	}
-	c, ses, err := v.openSession(t)
+	v.asked = &asked
+	at, err := v.h.approvals.Progress(v.r.Context(), v.who, asked)
+	if err != nil {
+		return err
+	}
+	if at.Stage > person.Waiting {
+		return v.showAnswered(http.StatusOK, at)
+	}
+	return v.showConsent(at)
+}
+
+// readRequest takes the client's own parameters, or a request that one of our forms has sealed.
+func (v *visit) readRequest() (asked approval.Consent, err error) {
+	if query, _ := url.ParseQuery(v.query); query.Has("request") && !query.Has("client_id") {
+		asked, err = v.h.approvals.OpenConsent(v.who, query.Get("request"))
+		asked.Expires = time.Now().Add(session.LoginLifetime)
+	} else {
+		asked, v.about, err = v.h.approvals.Ask(v.query)
+	}
+	return asked, err
+}
+
+func (v *visit) showConsent(at approval.Progress) error {
+	c, ses, err := v.openAsked()
 	if err != nil {
 		return err
 	}
 	page := pages.Consent{
-		Actor: v.who.Actor, Client: asked.Client.Name, Publisher: asked.Client.Publisher, Destination: asked.Client.Destination,
-		RedirectURI: asked.RedirectURI, Connection: t.Name(), Shared: t.Server.Shared(), WillConnect: c.CanMend(&ses),
-		Action: v.h.catalog.RouteURL("authorize"), Request: v.h.approvals.SealConsent(v.who, asked),
+		Request: v.describeRequest(*v.asked), Actor: v.who.Actor, Publisher: v.asked.Client.Publisher, RedirectURI: v.asked.RedirectURI,
+		Shared: c.Server.Shared(), WillConnect: c.CanMend(&ses), Approved: at.Stage == person.Waiting,
 	}
+	page.Action = v.h.catalog.RouteURL("authorize?" + v.query) // which works even if someone else signs in meanwhile
 	if page.WillConnect {
 		page.Scopes = c.ScopesToAsk(v.r.Context(), &ses)
-	} else if g, usable := ses.Grant.Usable(t.Server); usable {
+		v.markBrowser() // now, so that tabs which approve at the same moment agree on it
+	} else if g, usable := ses.Grant.Usable(c.Server); usable {
 		page.Scopes = g.Scopes()
 	}
 	page.Render(v.w)
 	return nil
 }
 
-func (v *visit) openSession(t upstream.Target) (c session.Connection, ses session.Session, err error) {
+// showAnswered says what has become of a request. A double click makes the
+// browser drop the reply to the first click, so then the page goes on by itself.
+func (v *visit) showAnswered(status int, at approval.Progress) error {
+	page := pages.Answered{
+		Request: v.describeRequest(*v.asked), Home: v.h.catalog.RouteURL(""),
+		Denied: at.Stage == person.Denied, Stands: at.Stage == person.Issued || at.Stage == person.InUse, InUse: at.Stage == person.InUse,
+	}
+	pressedAgain := page.Denied != v.asked.Pressed
+	page.GoOn = at.SameForm && pressedAgain && (page.Denied || at.Stage == person.Issued)
+	page.Render(v.w, status)
+	return nil
+}
+
+func (v *visit) describeRequest(asked approval.Consent) pages.Request {
+	sealed := v.h.approvals.SealConsent(v.who, asked)
+	return pages.Request{
+		Client: asked.Client.Name, Destination: asked.Client.Destination, Connection: asked.Target,
+		Action: v.h.catalog.RouteURL("authorize?request=" + sealed), Sealed: sealed, ResumeURL: v.h.catalog.RouteURL("connect/"+asked.Target) + "?request=" + sealed,
+	}
+}
+
+func (v *visit) openAsked() (c session.Connection, ses session.Session, err error) {
+	t, known := v.h.catalog.Find(v.asked.Target)
+	if !known {
+		return c, ses, v.h.noSuchName()
+	}
 	if c, err = v.open(t); err == nil {
 		ses, err = c.Read(v.r.Context())
 	}
@@ -54,46 +107,86 @@ func (v *visit) openSession(t upstream.Target) (c session.Connection, ses sessio
 }
 
 func (v *visit) decide() error {
-	asked, t, err := v.h.approvals.OpenConsent(v.who, v.r.PostFormValue("request"))
+	asked, err := v.h.approvals.OpenConsent(v.who, v.r.PostFormValue("request"))
 	if err != nil {
 		return err
 	}
-	if v.r.PostFormValue("decision") != "approve" {
-		v.h.log.Audit("refusal", t.Subject(v.who), zap.String("reason", "The person denied the client."), zap.String("client", asked.Client.Name))
-		return v.refuseClient(asked, authserver.Errorf("access_denied", "the person did not approve the client"))
+	asked.Pressed = v.r.PostFormValue("decision") == "approve"
+	switch expired := time.Now().After(asked.Expires); {
+	case asked.Pressed && expired && v.query != "":
+		return v.redirect(v.h.catalog.RouteURL("authorize?" + v.query))
+	case asked.Pressed && expired:
+		return approval.ErrStaleForm
 	}
-	c, ses, err := v.openSession(t)
+	if v.asked = &asked; asked.Pressed {
+		return v.goOn()
+	}
+	return v.deny("The person denied the client.", "the person did not approve the client")
+}
+
+// deny ends the request. The reason is for the log, and the description for the client.
+func (v *visit) deny(reason, description string) error {
+	before, err := v.h.approvals.Deny(v.r.Context(), v.who, *v.asked, reason)
+	switch {
+	case err != nil:
+		return err
+	case before.Stage == person.InUse: // the client has stopped listening
+		return v.showAnswered(http.StatusOK, approval.Progress{Stage: person.Denied})
+	case before.Stage == person.Denied:
+		return before
+	}
+	return v.refuseClient(*v.asked, authserver.Errorf("access_denied", "%s", description))
+}
+
+// resume takes a request up where it was left. It answers nothing, so it is safe on GET.
+func (v *visit) resume(sealed string) error {
+	asked, err := v.h.approvals.OpenConsent(v.who, sealed)
 	if err != nil {
 		return err
 	}
-	if c.CanMend(&ses) { // the client waits for the login, unless the server turns out to need none
-		then, err := jsonv1.Marshal(asked)
-		if err == nil {
-			err = v.goToProvider(c, session.LoginOptions{StartOver: true, Then: then})
+	v.asked = &asked
+	at, err := v.h.approvals.Progress(v.r.Context(), v.who, asked)
+	switch {
+	case err != nil:
+		return err
+	case at.Stage == person.Open: // an error came before the answer could be stored
+		return v.redirect(v.describeRequest(asked).Action)
+	case at.Stage == person.Waiting:
+		return v.goOn()
+	case at.Stage == person.Issued:
+		return v.redirect(v.h.approvals.CodeURL(asked, at))
+	case at.Stage == person.InUse:
+		return v.showAnswered(http.StatusOK, approval.Progress{Stage: at.Stage})
+	}
+	return v.refuseClient(asked, errRequestOver)
+}
+
+var errRequestOver = authserver.Errorf("access_denied", "the request was denied, was revoked or has run out")
+
+// goOn leads an approved request to the provider if the server needs a login, and else back to its client.
+func (v *visit) goOn() error {
+	c, ses, err := v.openAsked()
+	if err != nil {
+		return err
+	}
+	if c.CanMend(&ses) {
+		if err = v.h.approvals.Wait(v.r.Context(), v.who, *v.asked, v.markBrowser()); err == nil {
+			err = v.goToProvider(c, session.LoginOptions{Beside: true})
 		}
-		if !oauth.Is(err, oauth.NoLogin) {
+		if !oauth.Is(err, oauth.NoLogin) { // else the server has turned out to need none
 			return err
 		}
 	}
-	return v.approve(c, asked, ses.Grant != nil)
+	return v.sendCode(c, ses.Grant != nil)
 }
 
-// waitingClient returns the consent that decide has left with a login, if it has.
-func waitingClient(l *session.Login) (asked approval.Consent, waiting bool) {
-	waiting = l.Then != nil && jsonv1.Unmarshal(l.Then, &asked) == nil
-	return asked, waiting
-}
-
-// approve stores the approval and sends the client its code.
-func (v *visit) approve(c session.Connection, asked approval.Consent, connected bool) error {
-	if v.h.approvals == nil { // a reload removed it while the person was at the provider
-		return v.refuseClient(asked, authserver.Errorf(authserver.Unavailable, "this gateway no longer lets clients sign in"))
-	}
+// sendCode stores the approval and sends the client its code.
+func (v *visit) sendCode(c session.Connection, connected bool) error {
 	snapshot, err := v.h.rules[c.Server.Name].Snapshot(v.r, v.sent)
 	if err != nil {
 		return err
 	}
-	location, err := v.h.approvals.Approve(v.r.Context(), c, asked, snapshot, connected)
+	location, err := v.h.approvals.Issue(v.r.Context(), c, *v.asked, snapshot, connected)
 	if err != nil {
 		return err
 	}
@@ -102,12 +195,4 @@ func (v *visit) approve(c session.Connection, asked approval.Consent, connected 
 
 func (v *visit) refuseClient(asked approval.Consent, e *authserver.Error) error {
 	return v.redirect(asked.Refusal(v.h.catalog.PublicURL, e))
-}
-
-// forgetClient revokes a client from the connections page.
-func (v *visit) forgetClient(handle string) error {
-	if err := v.h.approvals.Forget(v.r.Context(), v.who, handle); err != nil {
-		return err
-	}
-	return v.done("")
 }

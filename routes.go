@@ -9,6 +9,7 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/access"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/approval"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/pages"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
@@ -24,6 +25,8 @@ type route struct {
 	// open needs no identity and takes no ambient credentials, so any origin may call it.
 	open http.HandlerFunc
 
+	// personal takes GET, even if only to offer a POST: a sign-in that has
+	// lapsed brings the browser back that way.
 	personal    func(*visit) error
 	secretQuery bool
 }
@@ -51,15 +54,15 @@ func (h *Handler) route(path string) (route, bool) {
 	case action == "callback" && known && t.Account == "":
 		return route{methods: get, secretQuery: true, personal: func(v *visit) error { return v.callback(t.Server) }}, true
 	case action == "callback": // of a server that has just left the config; it still holds a code
-		return route{methods: get, secretQuery: true, personal: func(*visit) error { return h.noSuchName() }}, true
+		return route{methods: get, secretQuery: true, personal: func(v *visit) error { return v.callback(nil) }}, true
 	case action == "disconnect" && known:
-		return route{methods: post, personal: func(v *visit) error { return v.disconnect(t) }}, true
+		return route{methods: getOrPost, personal: func(v *visit) error { return v.disconnect(t) }}, true
 	case isJSON && known && t.Account == "":
 		return route{methods: get, open: clientDocument(t.Server)}, true
 	case path == "authorize" && hasAuthServer:
 		return route{methods: getOrPost, personal: (*visit).authorize}, true
 	case action == "forget" && hasAuthServer:
-		return route{methods: post, personal: func(v *visit) error { return v.forgetClient(name) }}, true
+		return route{methods: getOrPost, personal: func(v *visit) error { return v.forgetClient(name) }}, true
 	case path == "register" && hasAuthServer:
 		return route{methods: post, open: h.approvals.ServeRegister}, true
 	case path == "token" && hasAuthServer:
@@ -81,10 +84,8 @@ func (h *Handler) serveRoute(w http.ResponseWriter, r *http.Request, rt route) e
 	if rt.secretQuery {
 		// Caddy has already copied the URL for its access log and its error log. So
 		// the access log is skipped, and no error is returned that would be logged.
-		// The handlers in authenticate get a URL without the query.
 		skipAccessLog(r)
-		r.URL.RawQuery = ""
-		r.RequestURI = r.URL.RequestURI()
+		v.query = access.HideQuery(r, h.store.Keys())
 	}
 	w.Header().Set("Cache-Control", "no-store")
 	w.Header().Set("X-Content-Type-Options", "nosniff")
@@ -106,6 +107,9 @@ func (h *Handler) serveRoute(w http.ResponseWriter, r *http.Request, rt route) e
 	case rt.open != nil:
 		rt.open(w, r)
 	default:
+		if r.Method == http.MethodPost {
+			v.query = access.ShowField(r, "account")
+		}
 		v.sent = r.Header.Clone()
 		var passed bool
 		if passed, err = h.authenticate(w, r); passed {
@@ -117,23 +121,13 @@ func (h *Handler) serveRoute(w http.ResponseWriter, r *http.Request, rt route) e
 		}
 	}
 	if err != nil {
-		h.showProblem(w, r, h.log.Report(err, v.subject()), v.about)
+		v.showError(err)
 	}
 	return nil
 }
 
-// showProblem answers a browser with a page, and a script with JSON.
 func (h *Handler) showProblem(w http.ResponseWriter, r *http.Request, p *problem.Problem, about upstream.Target) {
-	p.SetRetryAfter(w)
-	if accepts(r, "application/json") {
-		pages.WriteJSON(w, p.Status, map[string]string{"error": p.Message})
-		return
-	}
-	page := pages.Problem{Status: p.Status, Message: p.Message, Home: h.catalog.RouteURL("")}
-	if p.Remedy != problem.NoRemedy && about.Server != nil {
-		page.StartOver = h.catalog.ConnectURL(about)
-	}
-	page.Render(w)
+	(&visit{h: h, w: w, r: r, about: about}).showProblem(p)
 }
 
 // visit is one request from a person's browser, or from a script in its place.
@@ -144,7 +138,40 @@ type visit struct {
 	query string
 	sent  http.Header // the headers before authenticate ran
 	who   record.Identity
-	about upstream.Target // once it is known
+
+	// Once they are known.
+	about  upstream.Target
+	asked  *approval.Consent // the request of a client that waits for this visit
+	cookie *http.Cookie
+}
+
+func (v *visit) showError(err error) {
+	if at, answered := errors.AsType[approval.Progress](err); answered {
+		_ = v.showAnswered(http.StatusConflict, at)
+	} else {
+		v.showProblem(v.h.log.Report(err, v.subject()))
+	}
+}
+
+// showProblem answers a script with JSON, and a browser with a page. From there,
+// a client that waits can always be sent an answer.
+func (v *visit) showProblem(p *problem.Problem) {
+	p.SetRetryAfter(v.w)
+	if accepts(v.r, "application/json") {
+		pages.WriteJSON(v.w, p.Status, map[string]string{"error": p.Message})
+		return
+	}
+	page := pages.Problem{Status: p.Status, Message: p.Message, Home: v.h.catalog.RouteURL("")}
+	if p.Remedy != problem.NoRemedy && v.about.Server != nil {
+		page.StartOver = v.h.catalog.ConnectURL(v.about)
+	}
+	if v.asked != nil && v.h.approvals != nil {
+		request := v.describeRequest(*v.asked)
+		if page.Waiting = &request; page.StartOver != "" || p.Status >= http.StatusInternalServerError {
+			page.StartOver = request.ResumeURL
+		}
+	}
+	page.Render(v.w)
 }
 
 func (v *visit) serve(rt route) (err error) {
@@ -180,6 +207,15 @@ func (v *visit) redirect(location string) error {
 	}
 	v.w.Header().Set("Location", location)
 	v.w.WriteHeader(status)
+	return nil
+}
+
+// confirm answers a GET of a URL that acts only on POST.
+func (v *visit) confirm(route, verb, subject, effect string) error {
+	if accepts(v.r, "application/json") {
+		return problem.CheckMethod(v.w, v.r, post...)
+	}
+	pages.Confirm{Verb: verb, Subject: subject, Effect: effect, Action: v.h.catalog.RouteURL(route), Home: v.h.catalog.RouteURL("")}.Render(v.w)
 	return nil
 }
 

@@ -47,11 +47,11 @@ func TestCrossSitePostsChangeNothing(t *testing.T) {
 	w := newWorld(t, "allow_origins https://app.test", "")
 	alice := w.connected("alice")
 	for _, path := range []string{connectDemo, "/oauth/mcp/disconnect/demo"} {
-		for _, headers := range [][]string{{"Origin", "https://app.test"}, {"Origin", "null"}, {"Sec-Fetch-Site", "cross-site"}, {"Sec-Fetch-Site", "same-site"}} {
+		for _, headers := range [][]string{{"Origin", "https://app.test"}, {"Origin", "null"}, {"Origin", "null", "Sec-Fetch-Site", "cross-site"}, {"Origin", "null", "Sec-Fetch-Site", "none"}, {"Sec-Fetch-Site", "cross-site"}, {"Sec-Fetch-Site", "same-site"}} {
 			answers(t, assert.Must(alice.Do(http.MethodPost, path, "", headers...)), http.StatusForbidden, "another site")
 		}
 	}
-	answers(t, assert.Must(alice.Get("/oauth/mcp/disconnect/demo")), http.StatusMethodNotAllowed)
+	answers(t, assert.Must(alice.Get("/oauth/mcp/disconnect/demo")), http.StatusOK, "Nothing has changed")
 	assert.Equal(t, "caller", whoami(alice, "demo"), "alice")
 	assert.Equal(t, "authorizations", w.provider.Counts().Authorizations, 1)
 }

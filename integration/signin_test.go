@@ -208,7 +208,7 @@ func TestSignInConsent(t *testing.T) {
 	assert.Contains(t, form.Header.Get("Content-Security-Policy"), "frame-ancestors 'none'")
 	assert.Lacks(t, form.Header.Get("Content-Security-Policy")+form.Body, "form-action", "<script")
 
-	for _, crossSite := range [][]string{{"Origin", "https://evil.example"}, {"Origin", "null"}, {"Sec-Fetch-Site", "cross-site", "Origin", "https://evil.example"}} {
+	for _, crossSite := range [][]string{{"Origin", "https://evil.example"}, {"Origin", "null", "Sec-Fetch-Site", "cross-site"}, {"Sec-Fetch-Site", "cross-site", "Origin", "https://evil.example"}} {
 		answers(t, assert.Must(alice.Consent(form, "approve", crossSite...)), http.StatusForbidden, "another site")
 	}
 	answers(t, assert.Must(w.person("bob").Consent(form, "approve")), http.StatusForbidden, "someone else")

@@ -58,6 +58,9 @@ func (o *Origins) isOwn(r *http.Request) bool {
 	if len(origins) != 1 {
 		return len(origins) == 0
 	}
+	if origins[0] == "null" { // as from our own form, on a site that sets Referrer-Policy: no-referrer
+		return r.Header.Get("Sec-Fetch-Site") == "same-origin"
+	}
 	origin := oauth.Origin(origins[0])
 	secure := strings.HasPrefix(o.own, "https:") && !oauth.IsLoopback(hostname(r.Host))
 	return origin != "" && (origin == o.own || origin == oauth.Origin("https://"+r.Host) || !secure && origin == oauth.Origin("http://"+r.Host))

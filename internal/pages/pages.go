@@ -57,6 +57,7 @@ type Problem struct {
 	Message   string
 	StartOver string // where a form can begin a new login, if that would help
 	Home      string
+	Waiting   *Request // whose client has had no answer yet
 }
 
 // Title is the page's heading.
@@ -77,28 +78,67 @@ func (p Problem) Title() string {
 // Render writes the page.
 func (p Problem) Render(w http.ResponseWriter) { render(w, p.Status, "problem.html", p) }
 
+// Request is a client's authorization request.
+type Request struct {
+	Client      string
+	Destination string
+	Connection  string
+	Action      string // a form posts Sealed here to answer it; on GET, it shows the request
+	Sealed      string
+	ResumeURL   string // goes on with it as it has been answered
+}
+
 // Consent asks a person whether a client may use a connection.
 type Consent struct {
+	Request
 	Actor       string
-	Client      string
 	Publisher   string
-	Destination string
 	RedirectURI string
-	Connection  string
 	Scopes      []string
 	Shared      bool // the connection is not the person's own account
 	WillConnect bool
-	Action      string
-	Request     string // sealed
+	Approved    bool // they have said yes, but not finished at the provider
 }
 
 // Render writes the page.
 func (c Consent) Render(w http.ResponseWriter) { render(w, http.StatusOK, "consent.html", c) }
 
+// Answered says what has become of a request.
+type Answered struct {
+	Request
+	Denied bool
+	Stands bool // it is approved
+	InUse  bool // and the client has its tokens
+	GoOn   bool // without waiting for a click
+	Home   string
+}
+
+// Render writes the page.
+func (a Answered) Render(w http.ResponseWriter, status int) {
+	if a.GoOn {
+		w.Header().Set("Refresh", "1; url="+a.ResumeURL)
+	}
+	render(w, status, "answered.html", a)
+}
+
+// Confirm offers an action that a link alone must not cause.
+type Confirm struct {
+	Verb    string
+	Subject string
+	Effect  string
+	Action  string
+	Home    string
+}
+
+// Render writes the page.
+func (c Confirm) Render(w http.ResponseWriter) { render(w, http.StatusOK, "confirm.html", c) }
+
 // Connections is the connections page, and as JSON the status reply.
 type Connections struct {
 	Connections []Connection `json:"connections"`
 	Clients     []Client     `json:"clients,omitempty"`
+
+	Waiting []Request `json:"-"` // approved, but without a code so far
 
 	Actor  string `json:"-"`
 	Tenant string `json:"-"`

@@ -25,6 +25,7 @@ type Person struct {
 	record.Identity
 	Accounts  []string   `json:"accounts,omitempty"` // as <server>@<account>
 	Approvals []Approval `json:"approvals,omitempty"`
+	Answers   []Answer   `json:"answers,omitempty"` // the oldest first
 
 	Unknown jsontext.Value `json:",embed"`
 }

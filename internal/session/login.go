@@ -24,7 +24,7 @@ const LoginLifetime = 10 * time.Minute
 
 // Login is a visit to the provider whose callback has not come yet.
 type Login struct {
-	State    string    `json:"state"` // the target's name, a dot, and random text
+	State    string    `json:"state"` // the target's name, a dot, random text, and any label
 	Verifier string    `json:"verifier"`
 	Actor    string    `json:"actor"`
 	Browser  string    `json:"browser"` // a digest of its cookie
@@ -33,6 +33,9 @@ type Login struct {
 
 	AddedOffline bool           `json:"added_offline,omitempty"` // only the gateway wanted offline_access
 	Then         jsontext.Value `json:"then,omitzero"`           // as in LoginOptions
+
+	// Earlier has the session's other pending logins, the oldest first.
+	Earlier []Login `json:"earlier,omitempty"`
 
 	Unknown jsontext.Value `json:",embed"`
 }
@@ -53,11 +56,15 @@ func (l *Login) CanComplete(s *upstream.Server) bool {
 // LoginOptions describe a login to begin.
 type LoginOptions struct {
 	Browser   string // a digest of its cookie
-	StartOver bool   // replace a pending login instead of resuming it
+	StartOver bool   // replace the pending logins instead of resuming one
+	Beside    bool   // keep them, and begin another
 	NoOffline bool   // do not add the scope offline_access
 
 	// Then is opaque data, stored with the login and returned with it when it ends.
 	Then jsontext.Value
+
+	// Label ends the state, so that a callback shows it even after the login is gone. It has no dot.
+	Label string
 }
 
 // BeginLogin starts or resumes a login, and returns where to send the browser.
@@ -86,7 +93,7 @@ func (c Connection) BeginLogin(ctx context.Context, options LoginOptions) (autho
 // record.ErrNoChange to the browser that can resume it, and a problem to any other.
 func (c Connection) mayStartLogin(ses *Session, options LoginOptions) error {
 	switch l := ses.Pending; {
-	case !l.CanComplete(c.Server) || options.StartOver:
+	case !l.CanComplete(c.Server) || options.StartOver || options.Beside:
 		return nil
 	case l.Browser == options.Browser && l.Actor == c.Caller.Actor:
 		return record.ErrNoChange
@@ -104,11 +111,14 @@ func (c Connection) storeNewLogin(ctx context.Context, before *Session, options 
 		return Session{}, err
 	}
 	ses, err := c.change(ctx, func(ses *Session) error {
-		err := c.mayStartLogin(ses, options)
-		if err == nil {
-			ses.Pending = l
+		if err := c.mayStartLogin(ses, options); err != nil {
+			return err
 		}
-		return err
+		if !options.Beside {
+			ses.Pending = nil
+		}
+		ses.addPending(*l)
+		return nil
 	})
 	if err == nil && ses.Pending.State == l.State {
 		telemetry.Logins.WithLabelValues(c.Server.Name, "started").Inc()
@@ -129,7 +139,7 @@ func (c Connection) prepareLogin(ctx context.Context, ses *Session, options Logi
 		return nil, err
 	}
 	l := &Login{
-		State: c.Name() + "." + rand.Text(), Verifier: oauth2.GenerateVerifier(),
+		State: c.Name() + "." + rand.Text() + options.Label, Verifier: oauth2.GenerateVerifier(),
 		Actor: c.Caller.Actor, Browser: options.Browser, Grant: g, Then: options.Then,
 	}
 	if !options.NoOffline {

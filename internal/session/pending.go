@@ -1,18 +1,81 @@
 package session
 
-// Verify returns why a callback does not belong to the pending login, which is
-// nil if there is none. It may run several times.
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
+)
+
+// Several tabs may be at the provider at once, one for each client that waits.
+// Each has a login of its own. The first to bring a code ends the others, so
+// that a late one cannot replace the account that was just connected.
+
+// maxPending bounds a session's logins. Past it, the oldest goes.
+const maxPending = 8
+
+// pendingLogins returns the logins, the oldest first.
+func (ses *Session) pendingLogins() []Login {
+	if ses.Pending == nil {
+		return nil
+	}
+	newest := *ses.Pending
+	newest.Earlier = nil
+	return append(slices.Clone(ses.Pending.Earlier), newest)
+}
+
+func (ses *Session) setPending(logins []Login) {
+	if ses.Pending = nil; len(logins) > 0 {
+		last := len(logins) - 1
+		ses.Pending = &logins[last]
+		ses.Pending.Earlier = logins[max(0, len(logins)-maxPending):last]
+	}
+}
+
+// addPending keeps the earlier logins that have not expired. It is safe to repeat.
+func (ses *Session) addPending(l Login) {
+	others := slices.DeleteFunc(ses.pendingLogins(), func(other Login) bool { return other.State == l.State || time.Now().After(other.Expires) })
+	ses.setPending(append(others, l))
+}
+
+// ErrUnknownState refuses a callback that belongs to no pending login.
+var ErrUnknownState = problem.LoginFailed("The callback's state is unknown: that login was already completed, was started over, or is someone else's.")
+
+// Verify returns why a callback cannot end a pending login, or ErrUnknownState
+// if it is not for that login at all. It may run several times.
 type Verify func(pending *Login) error
 
-// take is the edit that removes the pending login, if verify accepts it.
+// take is the edit that removes the pending login that verify accepts.
 // errorCode is what the provider said instead of giving a code, if anything.
 func take(verify Verify, errorCode string, taken **Login) func(*Session) error {
 	return func(ses *Session) error {
-		if err := verify(ses.Pending); err != nil {
-			return err
+		logins := ses.pendingLogins()
+		for i, l := range logins {
+			if err := verify(&l); errors.Is(err, ErrUnknownState) {
+				continue
+			} else if err != nil {
+				return err
+			}
+			ses.learnFrom(&l, errorCode)
+			if *taken, ses.Pending = &l, nil; errorCode != "" {
+				ses.setPending(slices.Delete(logins, i, i+1))
+			}
+			return nil
 		}
-		ses.learnFrom(ses.Pending, errorCode)
-		*taken, ses.Pending = ses.Pending, nil
-		return nil
+		return ErrUnknownState
 	}
+}
+
+// ReadSettled is Read, but if the session wants a login, it first waits for any
+// code that is being exchanged just now.
+func (c Connection) ReadSettled(ctx context.Context) (Session, error) {
+	return c.change(ctx, func(ses *Session) error {
+		if ses.Server == "" || !ses.WantsLogin(c.Server) {
+			return record.ErrNoChange
+		}
+		return nil // saving it as it is takes the lease, which the exchange holds
+	})
 }

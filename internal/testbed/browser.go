@@ -7,7 +7,6 @@ import (
 	"io"
 	"net/http"
 	"net/http/cookiejar"
-	"net/url"
 	"strings"
 	"time"
 
@@ -168,8 +167,10 @@ func (b *Browser) Until(address, stop string) (string, error) {
 func (b *Browser) walk(address, stop string, approve bool) (reached string, page *Page, err error) {
 	for range 20 {
 		page, err = b.Do(http.MethodGet, address, "", "Accept", "text/html")
-		if err == nil && approve && consentForm(page) != nil {
-			page, err = b.Consent(page, "approve")
+		if err == nil && approve {
+			if button, ok := page.decision("approve"); ok {
+				page, err = b.Press(button)
+			}
 		}
 		if err != nil || page.Location == "" {
 			return "", page, err
@@ -180,57 +181,4 @@ func (b *Browser) walk(address, stop string, approve bool) (reached string, page
 		}
 	}
 	return "", page, fmt.Errorf("too many redirects, the last to %s", address)
-}
-
-// Consent answers the consent form on page with "approve" or "deny", and
-// follows no redirect. The headers replace those of a same-origin form.
-func (b *Browser) Consent(page *Page, decision string, headers ...string) (*Page, error) {
-	form := consentForm(page)
-	if form == nil {
-		return nil, fmt.Errorf("no consent form in %s", page)
-	}
-	fields := url.Values{"decision": {decision}}
-	for node := range form.Descendants() {
-		if attribute(node, "type") == "hidden" {
-			fields.Add(attribute(node, "name"), attribute(node, "value"))
-		}
-	}
-	base, err := url.Parse(page.URL)
-	if err != nil {
-		return nil, err
-	}
-	action, err := base.Parse(attribute(form, "action"))
-	if err != nil {
-		return nil, err
-	}
-	sameOrigin := []string{"Content-Type", formType, "Accept", "text/html", "Origin", base.Scheme + "://" + base.Host, "Sec-Fetch-Site", "same-origin"}
-	return b.Do(http.MethodPost, action.String(), fields.Encode(), append(sameOrigin, headers...)...)
-}
-
-// consentForm returns the form with a "decision" button, or nil.
-func consentForm(page *Page) *html.Node {
-	document, err := html.Parse(strings.NewReader(page.Body))
-	if err != nil {
-		return nil
-	}
-	for node := range document.Descendants() {
-		if attribute(node, "name") != "decision" {
-			continue
-		}
-		for parent := range node.Ancestors() {
-			if parent.Data == "form" {
-				return parent
-			}
-		}
-	}
-	return nil
-}
-
-func attribute(node *html.Node, name string) string {
-	for _, a := range node.Attr {
-		if a.Key == name {
-			return a.Val
-		}
-	}
-	return ""
 }
