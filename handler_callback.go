@@ -18,7 +18,6 @@ import (
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/person"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/session"
-	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/task"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/upstream"
 )
 
@@ -26,20 +25,13 @@ import (
 // for comes from authentication alone. server is nil if it has left the config.
 func (v *visit) callback(server *upstream.Server) error {
 	v.about = upstream.Target{Server: server}
-	query, malformed := parseCallback(v.query)
 	var c session.Connection
 	var l *session.Login
-	var waiters []approval.Waiter
-	err := task.Together(
-		func() (err error) {
-			if err = malformed; err == nil {
-				c, l, err = v.endLogin(query)
-			}
-			return err
-		},
-		func() error { waiters = v.h.approvals.PeekWaiters(v.r.Context(), v.who); return nil },
-	)
-	ownTab := v.findClient(l, query.Get("state"), waiters)
+	query, err := parseCallback(v.query)
+	if err == nil {
+		c, l, err = v.endLogin(query)
+	}
+	ownTab := v.findClient(l, query.Get("state"))
 	switch {
 	case errors.Is(err, session.ErrUnknownState) && ownTab && c.Server != nil:
 		return v.loginOvertaken(c, query)
@@ -99,7 +91,7 @@ func (v *visit) endLogin(query url.Values) (c session.Connection, l *session.Log
 	if c, err = v.openToManage(t); err != nil {
 		return c, nil, err
 	}
-	verify := verifyCallback(c, query, v.browser())
+	verify := verifyCallback(c, query, v.browser.ID())
 	if query.Has("error") {
 		l, err = c.AbandonLogin(v.r.Context(), cmp.Or(oauth.Printable(query.Get("error")), "unreadable"), verify)
 	} else {
@@ -159,19 +151,23 @@ func withProviderError(refusal error, query url.Values) error {
 // findClient sets v.asked to the request that waits for this callback, if any.
 // That is the one for which the login began, or else the newest that this browser
 // has waiting for the connection. It reports whether it is the former, in its own browser.
-func (v *visit) findClient(l *session.Login, state string, waiters []approval.Waiter) (ownTab bool) {
+func (v *visit) findClient(l *session.Login, state string) (ownTab bool) {
 	began := func(asked approval.Consent) bool { return strings.HasSuffix(state, asked.ID()) }
 	if asked, waiting := waitingClient(l); waiting {
 		// A login that an earlier version stored is the only record of its approval.
 		v.asked, asked.Pressed = &asked, !began(asked)
 		return true
 	}
+	if v.h.approvals == nil || l != nil && !v.browser.ClientWaits() { // most logins, which are spared a read
+		return false
+	}
+	waiters := v.h.approvals.Waiters(v.r.Context(), v.who)
 	if i := slices.IndexFunc(waiters, func(w approval.Waiter) bool { return began(w.Consent) }); i >= 0 {
 		v.asked = &waiters[i].Consent
-		return waiters[i].Stage == person.Waiting && waiters[i].Browser == v.browser() && v.asked.Target == v.about.Name()
+		return waiters[i].Stage == person.Waiting && waiters[i].Browser == v.browser.ID() && v.asked.Target == v.about.Name()
 	}
 	if i := slices.IndexFunc(waiters, func(w approval.Waiter) bool {
-		return w.Stage == person.Waiting && w.Browser == v.browser() && w.Target == v.about.Name()
+		return w.Stage == person.Waiting && w.Browser == v.browser.ID() && w.Target == v.about.Name()
 	}); i >= 0 {
 		v.asked = &waiters[i].Consent
 	}

@@ -1,10 +1,8 @@
 package mcpoauth
 
 import (
-	"crypto/rand"
 	"net/http"
 	"net/url"
-	"slices"
 	"strings"
 
 	jsonv1 "github.com/go-json-experiment/json/v1"
@@ -12,7 +10,6 @@ import (
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/oauth"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/pages"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem"
-	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/seal"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/session"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/upstream"
 )
@@ -57,7 +54,7 @@ func (v *visit) addAccount(server *upstream.Server, account string) error {
 // goToProvider begins a login that is tied to this browser and to any request
 // that waits for it, and sends the browser there.
 func (v *visit) goToProvider(c session.Connection, options session.LoginOptions) (err error) {
-	options.Browser = v.markBrowser()
+	options.Browser = v.browser.ID()
 	if v.asked != nil {
 		options.Label = v.asked.ID()
 		if options.Then, err = jsonv1.Marshal(v.asked); err != nil {
@@ -68,30 +65,8 @@ func (v *visit) goToProvider(c session.Connection, options session.LoginOptions)
 	if err != nil {
 		return err
 	}
+	v.browser.Mark()
 	return v.redirect(authorizeURL)
-}
-
-// browser tells apart the browsers that begin logins, by the digest of a cookie. It proves no identity.
-func (v *visit) browser() string {
-	if v.cookie == nil {
-		v.cookie = &http.Cookie{Name: "mcp_oauth_browser", Value: rand.Text(), Path: "/", MaxAge: int(session.LoginLifetime.Seconds()), HttpOnly: true, SameSite: http.SameSiteLaxMode}
-		if strings.HasPrefix(v.h.catalog.PublicURL, "https:") {
-			v.cookie.Name, v.cookie.Secure = "__Host-"+v.cookie.Name, true
-		}
-		if sent, err := v.r.Cookie(v.cookie.Name); err == nil && len(sent.Value) == len(v.cookie.Value) {
-			v.cookie.Value = sent.Value
-		}
-	}
-	return seal.Digest(v.cookie.Value)
-}
-
-// markBrowser is browser, and also sets or renews the cookie.
-func (v *visit) markBrowser() string {
-	browser := v.browser()
-	if !slices.Contains(v.w.Header().Values("Set-Cookie"), v.cookie.String()) {
-		http.SetCookie(v.w, v.cookie)
-	}
-	return browser
 }
 
 // clientDocument serves the client ID metadata document that a provider fetches during a login.

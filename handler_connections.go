@@ -56,7 +56,7 @@ func (v *visit) showConnections() error {
 	}
 	v.putInOrder(page.Connections)
 	page.Clients = p.Clients(v.h.catalog.RouteURL("forget/"))
-	for _, w := range approval.Waiters(&p) {
+	for _, w := range approval.WaitersIn(&p) {
 		if w.Stage == person.Waiting && v.h.approvals != nil {
 			page.Waiting = append(page.Waiting, v.describeRequest(w.Consent))
 		}

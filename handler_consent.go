@@ -66,7 +66,7 @@ func (v *visit) showConsent(at approval.Progress) error {
 	page.Action = v.h.catalog.RouteURL("authorize?" + v.query) // which works even if someone else signs in meanwhile
 	if page.WillConnect {
 		page.Scopes = c.ScopesToAsk(v.r.Context(), &ses)
-		v.markBrowser() // now, so that tabs which approve at the same moment agree on it
+		v.browser.Mark() // now, so that tabs which approve at the same moment agree on it
 	} else if g, usable := ses.Grant.Usable(c.Server); usable {
 		page.Scopes = g.Scopes()
 	}
@@ -170,7 +170,8 @@ func (v *visit) goOn() error {
 		return err
 	}
 	if c.CanMend(&ses) {
-		if err = v.h.approvals.Wait(v.r.Context(), v.who, *v.asked, v.markBrowser()); err == nil {
+		if err = v.h.approvals.Wait(v.r.Context(), v.who, *v.asked, v.browser.ID()); err == nil {
+			v.browser.MarkClientWaits()
 			err = v.goToProvider(c, session.LoginOptions{Beside: true})
 		}
 		if !oauth.Is(err, oauth.NoLogin) { // else the server has turned out to need none

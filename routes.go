@@ -140,9 +140,9 @@ type visit struct {
 	who   record.Identity
 
 	// Once they are known.
-	about  upstream.Target
-	asked  *approval.Consent // the request of a client that waits for this visit
-	cookie *http.Cookie
+	about   upstream.Target
+	asked   *approval.Consent // the request of a client that waits for this visit
+	browser access.Browser
 }
 
 func (v *visit) showError(err error) {
@@ -179,6 +179,7 @@ func (v *visit) serve(rt route) (err error) {
 		return err
 	}
 	access.Replacer(v.r).Map(func(key string) (any, bool) { return placeholder(key, v.subject()) })
+	v.browser = access.BrowserOf(v.w, v.r, v.h.catalog.PublicURL)
 	return rt.personal(v)
 }
 

@@ -62,6 +62,15 @@ func (c *stockClient) isDenied(page *testbed.Page) {
 	assert.Equal(c.t, "what the client is told", told.Get("error")+told.Get("code"), "access_denied")
 }
 
+func (g *gateway) consentLabel(actor string) string {
+	return "consent " + record.Identity{Actor: actor}.HolderID().String() + g.publicURL
+}
+
+func (g *gateway) openConsent(actor, sealed string) (asked approval.Consent) {
+	assert.Must(g.ring().OpenText(g.consentLabel(actor), sealed, &asked))
+	return asked
+}
+
 var failAtProvider = testbed.EditRedirect(func(query url.Values) {
 	query.Del("code")
 	query.Set("error", "server_error")
@@ -192,11 +201,10 @@ func TestARequestIsAnsweredOnce(t *testing.T) {
 			assert.Equal(t, "approved clients", len(approvedClients(b)), 0)
 		},
 		"a form that has expired": func(t *testing.T, b *testbed.Browser, c *stockClient) {
-			approve, label := controlOn(t, c.ask(b), "Approve"), "consent "+record.Identity{Actor: b.User}.HolderID().String()+w.publicURL
-			var asked approval.Consent
-			assert.Must(w.ring().OpenText(label, approve.Fields.Get("request"), &asked))
+			approve := controlOn(t, c.ask(b), "Approve")
+			asked := w.openConsent(b.User, approve.Fields.Get("request"))
 			asked.Expires = time.Now()
-			approve.Fields.Set("request", w.ring().SealText(label, asked))
+			approve.Fields.Set("request", w.ring().SealText(w.consentLabel(b.User), asked))
 			c.getsCode(b, press(t, b, follow(b, assert.Must(b.Press(approve))), "Approve"))
 			approve.Fields.Set("decision", "deny")
 			answers(t, assert.Must(b.Press(approve)), http.StatusOK, "You have denied")

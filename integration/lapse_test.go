@@ -16,6 +16,7 @@ import (
 
 // portal is a company's sign-in behind forward_auth. It believes the header
 // X-Person. Once a sign-in has lapsed, it has the browser sign in and come back by GET.
+// That of "agent of NAME" never lapses.
 type portal struct {
 	address string
 
@@ -46,7 +47,7 @@ func (p *portal) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		back := "http://" + r.Header.Get("X-Forwarded-Host") + r.Header.Get("X-Forwarded-Uri")
 		http.Redirect(w, r, "http://"+p.address+"/sign-in?"+url.Values{"who": {who}, "back": {back}}.Encode(), http.StatusFound)
 	default:
-		w.Header().Set("X-User", who)
+		w.Header().Set("X-User", strings.TrimPrefix(who, "agent of "))
 	}
 }
 

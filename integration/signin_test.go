@@ -11,7 +11,6 @@ import (
 	"github.com/modelcontextprotocol/go-sdk/mcp"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/approval"
-	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/session"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/testbed"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/testbed/assert"
@@ -212,7 +211,7 @@ func TestSignInConsent(t *testing.T) {
 		answers(t, assert.Must(alice.Consent(form, "approve", crossSite...)), http.StatusForbidden, "another site")
 	}
 	answers(t, assert.Must(w.person("bob").Consent(form, "approve")), http.StatusForbidden, "someone else")
-	late := w.ring().SealText("consent "+record.Identity{Actor: "alice"}.HolderID().String()+w.publicURL, approval.Consent{Target: "demo", Expires: time.Now()})
+	late := w.ring().SealText(w.consentLabel("alice"), approval.Consent{Target: "demo", Expires: time.Now()})
 	for _, request := range []string{"", late} {
 		answers(t, assert.Must(alice.Do(http.MethodPost, "/oauth/mcp/authorize", "decision=approve&request="+request, "Content-Type", "application/x-www-form-urlencoded")), http.StatusForbidden, "expired")
 	}

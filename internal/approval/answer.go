@@ -137,8 +137,8 @@ type Waiter struct {
 	Browser string
 }
 
-// Waiters returns a person's waiters, the newest first.
-func Waiters(p *person.Person) (waiters []Waiter) {
+// WaitersIn returns a person's waiters, the newest first.
+func WaitersIn(p *person.Person) (waiters []Waiter) {
 	for _, a := range slices.Backward(p.Answers) {
 		if a.Wait == nil {
 			continue
@@ -150,12 +150,8 @@ func Waiters(p *person.Person) (waiters []Waiter) {
 	return waiters
 }
 
-// PeekWaiters is a hint: it returns none if storage fails, or if the service is nil.
-func (s *Service) PeekWaiters(ctx context.Context, who record.Identity) []Waiter {
-	if s == nil {
-		return nil
-	}
-	r, _ := s.Store.Peek(ctx, s.personID(who.HolderID()))
-	p, _ := person.Part.Salvage(r)
-	return Waiters(&p)
+// Waiters returns none if storage fails. They then stay on the connections page.
+func (s *Service) Waiters(ctx context.Context, who record.Identity) []Waiter {
+	p, _ := person.Part.Read(ctx, s.Store, s.personID(who.HolderID()))
+	return WaitersIn(&p)
 }

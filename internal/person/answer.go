@@ -45,9 +45,11 @@ const (
 	Denied
 )
 
+// WaitLifetime is how long after the person last went on with it a request waits for a login.
+const WaitLifetime = 30 * time.Minute
+
 const (
 	answerLifetime = 24 * time.Hour // far longer than a consent form lasts
-	waitLifetime   = 30 * time.Minute
 
 	// These bound a person's record. Past them, the oldest go.
 	maxAnswers = MaxApprovals
@@ -69,7 +71,7 @@ func (p *Person) Stage(a *Answer) Stage {
 	switch approval := p.Approval(a.Approval); {
 	case a.Denied:
 		return Denied
-	case a.Approval == "" && a.Wait != nil && time.Since(a.Given) < waitLifetime:
+	case a.Approval == "" && a.Wait != nil && time.Since(a.Given) < WaitLifetime:
 		return Waiting
 	case approval == nil || approval.Expired():
 		return Over
@@ -96,7 +98,7 @@ func (p *Person) TrimAnswers() (changed bool) {
 		if a.Wait == nil {
 			continue
 		}
-		if waits++; waits > maxWaits || time.Since(a.Given) >= waitLifetime {
+		if waits++; waits > maxWaits || time.Since(a.Given) >= WaitLifetime {
 			p.Answers[i].Wait, changed = nil, true
 		}
 	}
