@@ -107,8 +107,8 @@ func (h *Handler) serveRoute(w http.ResponseWriter, r *http.Request, rt route) e
 	case rt.open != nil:
 		rt.open(w, r)
 	default:
-		if r.Method == http.MethodPost {
-			v.query = access.ShowField(r, "account")
+		if !rt.secretQuery {
+			v.query = access.ShowQuery(r, "account")
 		}
 		v.sent = r.Header.Clone()
 		var passed bool

@@ -13,6 +13,7 @@ import (
 	"github.com/modelcontextprotocol/go-sdk/auth"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/e2e/internal/rig"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/testbed"
 )
 
 // provider is npm's oidc-provider.
@@ -53,7 +54,7 @@ func (p provider) expectCounts(t *testing.T, want counts) {
 // verifier accepts the live tokens that were issued for resource.
 func (p provider) verifier(resource string) auth.TokenVerifier {
 	return func(_ context.Context, token string, _ *http.Request) (*auth.TokenInfo, error) {
-		resp, err := http.PostForm(p.issuer+"/token/introspection",
+		resp, err := (&http.Client{Transport: testbed.Loopback}).PostForm(p.issuer+"/token/introspection",
 			url.Values{"token": {token}, "client_id": {"upstream"}, "client_secret": {password}})
 		if err != nil {
 			return nil, err

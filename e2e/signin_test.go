@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"net/http"
 	"net/http/httptest"
+	"os"
+	"path/filepath"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -22,19 +24,37 @@ func byBasicAuth(t *testing.T, gateway, storage string, linear *upstream) (func(
 }
 
 func byOAuth2Proxy(t *testing.T, gateway, storage string, linear *upstream) (func(string), []string) {
+	sso := startSSO(t, gateway)
+	return func(addr string) { sso.startNode(t, addr, storage, linear.url) }, []string{"sign in at " + sso.company.issuer, "approve at " + sso.company.issuer}
+}
+
+// sso is oauth2-proxy and a company's provider, as examples/sso.Caddyfile needs them.
+type sso struct {
+	gateway, proxy string
+	company        provider
+}
+
+func startSSO(t *testing.T, gateway string, flags ...string) sso {
 	callback, proxy := gateway+"/oauth2/callback", rig.Addr()
-	company := startProvider(t, "127.0.0.1", map[string]any{"client_id": "sso", "client_secret": password, "redirect_uris": []string{callback}})
-	rig.Start(t, proxy, nil, rig.OAuth2ProxyBinary(t),
-		"--http-address="+proxy, "--set-xauthrequest", "--skip-provider-button", "--redirect-url="+callback,
-		"--provider=oidc", "--oidc-issuer-url="+company.issuer, "--client-id=sso", "--client-secret="+password,
+	company := startProvider(t, "127.0.0.1", map[string]any{
+		"client_id": "sso", "client_secret": password, "redirect_uris": []string{callback}, "grant_types": []string{"authorization_code", "refresh_token"},
+	})
+	rig.Start(t, proxy, nil, append([]string{
+		rig.OAuth2ProxyBinary(t), "--http-address=" + proxy, "--set-xauthrequest", "--skip-provider-button", "--redirect-url=" + callback,
+		"--cookie-csrf-per-request", "--cookie-csrf-per-request-limit=5",
+		"--provider=oidc", "--oidc-issuer-url=" + company.issuer, "--client-id=sso", "--client-secret=" + password,
 		"--scope=openid email", "--code-challenge-method=S256", "--email-domain=example.com",
-		"--cookie-secret="+(rand.Text() + rand.Text())[:32])
-	startNode := func(addr string) {
-		rig.StartCaddy(t, storage+fmt.Sprintf("import %q", rig.Path(t, "../examples/sso.Caddyfile")),
-			"SITE_ADDRESS=http://:"+rig.Port(addr), "PUBLIC_URL="+gateway, "MCP_OAUTH_KEY="+rig.Key,
-			"OAUTH2_PROXY="+proxy, "LINEAR_URL="+linear.url)
-	}
-	return startNode, []string{"sign in at " + company.issuer, "approve at " + company.issuer}
+		"--cookie-secret=" + (rand.Text() + rand.Text())[:32],
+	}, flags...)...)
+	return sso{gateway, proxy, company}
+}
+
+func (s sso) startNode(t *testing.T, addr, storage, linearURL string) {
+	keyFile := filepath.Join(t.TempDir(), "keys")
+	rig.Check(t, os.WriteFile(keyFile, []byte(rig.Key+"\n"), 0o600))
+	rig.StartCaddy(t, storage+fmt.Sprintf("import %q", rig.Path(t, "../examples/sso.Caddyfile")),
+		"SITE_ADDRESS=http://:"+rig.Port(addr), "PUBLIC_URL="+s.gateway, "MCP_OAUTH_KEY_FILE="+keyFile,
+		"OAUTH2_PROXY="+s.proxy, "LINEAR_URL="+linearURL)
 }
 
 // Two nodes take turns, request by request, behind an HTTPS load balancer.

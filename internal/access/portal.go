@@ -25,22 +25,26 @@ func HideQuery(r *http.Request, keys *seal.Ring) string {
 			return query
 		}
 	}
-	showQuery(r, sealedParam+keys.SealText(label, query))
+	setQuery(r, sealedParam+keys.SealText(label, query))
 	return query
 }
 
-// ShowField copies a field of a posted form into the request's query, and returns that.
-func ShowField(r *http.Request, name string) string {
-	if value := r.PostFormValue(name); r.PostForm.Has(name) {
-		showQuery(r, url.Values{name: {value}}.Encode())
+// ShowQuery is HideQuery for a request that has nothing to hide. If a posted form has
+// the field, that becomes the query. Slashes are escaped, since oauth2-proxy takes two
+// in a row, as in a client's redirect_uri, for a redirect to another site.
+func ShowQuery(r *http.Request, field string) string {
+	query := strings.ReplaceAll(r.URL.RawQuery, "/", "%2F")
+	if value := r.PostFormValue(field); r.PostForm.Has(field) {
+		query = url.Values{field: {value}}.Encode()
 	}
-	return r.URL.RawQuery
+	setQuery(r, query)
+	return query
 }
 
-func showQuery(r *http.Request, query string) {
+func setQuery(r *http.Request, query string) {
 	r.URL.RawQuery = query
 	r.RequestURI = r.URL.RequestURI()
-	for key, value := range map[string]string{"": r.RequestURI, ".query": query, ".prefixed_query": "?" + query} {
+	for key, value := range map[string]string{"": r.RequestURI, ".query": query, ".prefixed_query": strings.TrimPrefix(r.RequestURI, r.URL.EscapedPath())} {
 		Replacer(r).Set("http.request.orig_uri"+key, value)
 	}
 }
