@@ -36,14 +36,15 @@ func TestRandomWalks(t *testing.T) {
 			t.Parallel()
 			k := &walk{
 				t: t, w: w, portal: p, nodes: []string{w.origin, peer.origin}, dice: rand.New(rand.NewPCG(uint64(seed), 0)),
-				b: atPortal(w.person(fmt.Sprint("walker", seed))), tabs: []*tab{{}},
+				b: atPortal(w.person(fmt.Sprint("walker", seed))),
 			}
+			k.newRequest()
 			defer func() {
 				if t.Failed() {
 					t.Log(strings.Join(k.trail, "\n"))
 				}
 			}()
-			for range 40 {
+			for range 60 {
 				k.step()
 				k.checkGrants()
 			}
@@ -62,6 +63,7 @@ type walk struct {
 
 	b        *testbed.Browser
 	tabs     []*tab
+	current  *tab
 	requests []*request
 	meant    string // the connection that the person has last chosen to sign in to
 }
@@ -69,12 +71,7 @@ type walk struct {
 // tab has the pages that Back returns to. At the provider, a page has only a URL.
 type tab struct{ history []*testbed.Page }
 
-func (tab *tab) page() *testbed.Page {
-	if len(tab.history) == 0 {
-		return &testbed.Page{}
-	}
-	return tab.history[len(tab.history)-1]
-}
+func (tab *tab) page() *testbed.Page { return tab.history[len(tab.history)-1] }
 
 // request is one client's request, with what the person has done about it.
 type request struct {
@@ -92,32 +89,40 @@ func (k *walk) note(format string, args ...any) {
 }
 
 func (k *walk) step() {
-	i := k.dice.IntN(len(k.tabs))
-	t, roll := k.tabs[i], k.dice.IntN(100)
-	k.note("tab %d, at %.90s", i, textOf(t.page()))
-	switch {
-	case roll < 10 && len(k.requests) < 4 || len(k.requests) == 0:
+	if k.dice.IntN(4) == 0 {
+		k.current = pick(k, k.tabs)
+	}
+	if k.dice.IntN(5) == 0 {
+		k.note("the sign-in lapses")
+		k.portal.lapse(k.b)
+	}
+	t, roll := k.current, k.dice.IntN(100)
+	k.note("tab %d, at %.90s", slices.Index(k.tabs, t), textOf(t.page()))
+	switch controls := t.page().Controls(); {
+	case roll < 8 && len(k.requests) < 4:
 		k.newRequest()
-	case roll < 16 || len(t.history) == 0:
+	case roll < 16:
 		k.note("  opens the connections page")
 		k.open(t, home)
-	case roll < 21 && len(k.tabs) < 6:
+	case roll < 30 && len(k.tabs) < 8:
 		k.note("  duplicates the tab")
 		k.tabs = append(k.tabs, &tab{slices.Clone(t.history)})
-	case roll < 27:
-		k.note("  the sign-in lapses")
-		k.portal.lapse(k.b)
-	case len(t.history) > 1 && (roll < 42 || strings.HasPrefix(t.page().URL, testbed.ClientRedirectURI)):
+	case k.atProvider(t.page().URL) && roll >= 45:
+		k.answerProvider(t, pick(k, []string{"", "", "", "", "server_error", "access_denied"}))
+	case len(t.history) > 1 && (roll < 40 || controls == nil):
 		k.note("  goes back")
 		t.history = t.history[:len(t.history)-1]
-		if back := t.page(); k.dice.IntN(2) == 0 && strings.Contains(back.URL, home+"authorize?") { // and the browser loads it anew
+		if back := t.page(); k.dice.IntN(3) == 0 && strings.Contains(back.URL, home+"authorize?") { // and the browser loads it anew
 			t.history = t.history[:len(t.history)-1]
 			k.open(t, back.URL)
 		}
-	case k.atProvider(t.page().URL):
-		k.answerProvider(t, pick(k, []string{"", "", "", "server_error", "access_denied"}))
-	case len(t.page().Controls()) > 0:
-		k.press(t, pick(k, t.page().Controls()), k.dice.IntN(4) == 0)
+	case controls != nil:
+		for _, c := range controls { // more often than the others, since they have more ways to go wrong
+			if c.Fields.Has("account") || c.Label == "Approve" {
+				controls = append(controls, c, c)
+			}
+		}
+		k.press(t, pick(k, controls), k.dice.IntN(4) == 0)
 	}
 }
 
@@ -125,9 +130,10 @@ func (k *walk) newRequest() {
 	r := &request{name: fmt.Sprint("Client", len(k.requests)), stockClient: unregisteredClient(k.t, k.w.gateway, pick(k, []string{"demo", "demo", "demo", "demo@work"}))}
 	r.register(`{"client_name":"` + r.name + `","redirect_uris":["` + r.redirect + `"]}`)
 	r.url = r.authorizeURL("state", r.name)
-	k.requests, k.tabs = append(k.requests, r), append(k.tabs, &tab{})
+	k.current = &tab{}
+	k.requests, k.tabs = append(k.requests, r), append(k.tabs, k.current)
 	k.note("  %s asks for %s in a new tab", r.name, r.connection)
-	k.open(k.tabs[len(k.tabs)-1], r.url)
+	k.open(k.current, r.url)
 }
 
 func (k *walk) anyNode() *testbed.Browser { return k.b.Via(pick(k, k.nodes)) }
