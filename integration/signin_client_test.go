@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"crypto/rand"
 	"encoding/json"
 	"net/http"
 	"net/url"
@@ -86,9 +87,10 @@ func (c *stockClient) params(pairs ...string) string {
 	return values.Encode()
 }
 
+// authorizeURL makes a new request each time.
 func (c *stockClient) authorizeURL(pairs ...string) string {
 	return "/oauth/mcp/authorize?" + c.params(append([]string{
-		"response_type", "code", "redirect_uri", c.redirect, "state", "a b&c",
+		"response_type", "code", "redirect_uri", c.redirect, "state", "a b&c" + rand.Text(),
 		"code_challenge", oauth2.S256ChallengeFromVerifier(c.verifier), "code_challenge_method", "S256",
 	}, pairs...)...)
 }
@@ -104,7 +106,7 @@ func (c *stockClient) told(location string) url.Values {
 	to, query, _ := strings.Cut(location, "?")
 	assert.Equal(c.t, "the redirect", to, c.redirect)
 	values := assert.Must(url.ParseQuery(query))
-	assert.Equal(c.t, "state", values.Get("state"), "a b&c")
+	assert.Contains(c.t, values.Get("state"), "a b&c")
 	assert.Equal(c.t, "iss", values.Get("iss"), c.net.Gateway)
 	return values
 }
