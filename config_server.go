@@ -212,10 +212,18 @@ func (s *Server) provisionOAuth(running *upstream.Server) error {
 		Issuer: s.Issuer, CallbackIssuer: s.CallbackIssuer, Resource: s.Resource, Scopes: s.Scopes,
 		AuthorizeParams: s.AuthorizeParams, TokenAuthMethod: s.TokenAuthMethod,
 		PreferDocument: s.ClientMetadata, ClientMetadataURL: s.ClientMetadataURL,
-		Client: client, ClientDigest: clientDigest,
+		Client: client, ClientDigest: clientDigest, SettingsDigest: s.digest(),
 		CredentialsDigest: seal.Digest(fmt.Sprintf("%q", []string{s.Issuer, clientDigest, s.ClientSecret, s.PrivateKey, s.PrivateKeyID, s.TokenAuthMethod})),
 	}
 	return nil
+}
+
+// digest stands for all settings but those that say who may do what.
+func (s *Server) digest() string {
+	rest := *s
+	rest.Shared, rest.AllowRaw, rest.AllowTools, rest.DenyTools = nil, nil, nil, nil
+	settings, _ := json.Marshal(rest) // it has come from JSON
+	return seal.Digest(string(settings))
 }
 
 func (s *Server) checkOAuth() error {

@@ -37,10 +37,12 @@ type quirkBed struct {
 
 func runQuirks(t *testing.T, quirks []quirk) { runQuirksOn(newGateway(t), quirks) }
 
-func runQuirksOn(g *gateway, quirks []quirk) {
+func runQuirksOn(g *gateway, quirks []quirk) { runQuirksWith(g, "", quirks) }
+
+// runQuirksWith puts config in the mcp_oauth block, before the servers.
+func runQuirksWith(g *gateway, config string, quirks []quirk) {
 	g.t.Parallel()
 	var beds []*quirkBed
-	var config string
 	for i, q := range quirks {
 		b := &quirkBed{t: g.t, g: g, name: fmt.Sprintf("q%02d", i)}
 		b.use(testbed.ProviderOptions{}, testbed.UpstreamOptions{})

@@ -74,6 +74,10 @@ func (t *tally) warn(outcome, warning string) {
 
 func (t *tally) addDisconnect(outcome session.Revocation) {
 	t.add("disconnected")
+	t.addRevocation(outcome)
+}
+
+func (t *tally) addRevocation(outcome session.Revocation) {
 	if outcome == session.Revoked {
 		t.add("revoked")
 	} else if outcome != session.NothingToRevoke {

@@ -122,16 +122,24 @@ func (r *removal) endSessions(ctx context.Context, v vault, g *Gateway, targets 
 }
 
 // countShared counts the shared accounts that the person has connected. Others
-// depend on those, so the operator decides.
+// depend on those, so the operator decides. The person's logins that others have
+// replaced there are revoked.
 func (r *removal) countShared(ctx context.Context, v vault, g *Gateway) {
 	inParallel(g.Catalog.Servers, func(s *upstream.Server) {
-		id := g.Sessions.Connection(r.who, upstream.Target{Server: s}).ID
-		if !s.Shared() || !r.firstVisit(v, id) {
+		c := g.Sessions.Connection(r.who, upstream.Target{Server: s})
+		if !s.Shared() || !r.firstVisit(v, c.ID) {
 			return
 		}
-		if e, err := v.open(ctx, id); r.tally.ok(err) && e.session.ConnectedBy == r.who.Actor && e.session.Grant != nil {
+		e, err := v.open(ctx, c.ID)
+		if !r.tally.ok(err) {
+			return
+		}
+		if e.session.ConnectedBy == r.who.Actor && e.session.Grant != nil {
 			r.tally.add("shared_kept")
 		}
+		outcome, err := c.RevokeReplacedBy(ctx, &e.session, r.who.Actor)
+		r.tally.addRevocation(outcome)
+		r.tally.ok(err)
 	})
 }
 

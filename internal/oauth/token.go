@@ -53,7 +53,8 @@ func (hc *HTTPClient) Revoke(ctx context.Context, grant Grant) error {
 			continue
 		}
 		reply, err := hc.post(ctx, endpoint, grant, url.Values{"token": {token}, "token_type_hint": {kind}})
-		if err == nil && !reply.OK() {
+		// Some providers refuse a token that has ended already, perhaps along with another.
+		if ended := reply.Status == http.StatusBadRequest && deadGrant.MatchString(parseDocument(reply.Body).word("error")); err == nil && !reply.OK() && !ended {
 			err = refused("%s answers with %s", Redact(endpoint), reply.Describe())
 		}
 		// Many providers cannot revoke access tokens; those end by themselves.

@@ -138,6 +138,7 @@ func (c Connection) prepareLogin(ctx context.Context, ses *Session, options Logi
 	if err != nil {
 		return nil, err
 	}
+	c.makeRoom(ctx, ses)
 	l := &Login{
 		State: c.Name() + "." + rand.Text() + options.Label, Verifier: oauth2.GenerateVerifier(),
 		Actor: c.Caller.Actor, Browser: options.Browser, Grant: g, Then: options.Then,

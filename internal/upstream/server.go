@@ -72,6 +72,9 @@ type Settings struct {
 	// accept a client that it has refused.
 	CredentialsDigest string
 
+	// SettingsDigest changes with every setting that a provider or the server could notice.
+	SettingsDigest string
+
 	PreferDocument    bool   // use a metadata document even where registration is offered
 	ClientMetadataURL string // of a document that is hosted elsewhere
 }
