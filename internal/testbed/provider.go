@@ -37,6 +37,7 @@ type Provider struct {
 	mu       sync.RWMutex
 	lifetime time.Duration
 	rotate   bool
+	wholly   bool
 	counts   Counts
 	clients  map[string]Client
 	codes    map[string]*code
@@ -145,6 +146,27 @@ func (p *Provider) SetTokenLifetime(d time.Duration) { p.locked(func() { p.lifet
 
 // SetRotation(false) keeps refresh tokens valid, and out of refresh replies.
 func (p *Provider) SetRotation(on bool) { p.locked(func() { p.rotate = on }) }
+
+// RevokeWholly has a revocation end all that the user has granted the client,
+// unspent codes included, and refuses the revocation of a token that has ended.
+func (p *Provider) RevokeWholly() { p.locked(func() { p.wholly = true }) }
+
+// LiveTokens counts the access and refresh tokens of a user that still work.
+func (p *Provider) LiveTokens(user string) (n int) {
+	p.locked(func() {
+		for _, token := range p.access {
+			if token.User == user && !token.revoked && time.Now().Before(token.expires) {
+				n++
+			}
+		}
+		for _, token := range p.refresh {
+			if token.User == user && !token.revoked && !token.spent {
+				n++
+			}
+		}
+	})
+	return n
+}
 
 // ExpireAccessTokens ends every access token now. Refresh tokens stay good.
 func (p *Provider) ExpireAccessTokens() { p.locked(func() { clear(p.access) }) }

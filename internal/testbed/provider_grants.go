@@ -211,7 +211,13 @@ func (p *Provider) revoke(client Client, form url.Values) (map[string]any, *refu
 		return nil, refuse("invalid_request", "token is missing")
 	}
 	if found, ok := p.refresh[token]; ok && found.ClientID == client.ID {
+		if p.wholly && found.revoked {
+			return nil, refuse("invalid_token", "the token has ended")
+		}
 		found.revoked = true
+		for _, c := range p.codes { // every grant with a refresh token began with one
+			c.revoked = c.revoked || p.wholly && c.User == found.User && c.ClientID == client.ID
+		}
 	}
 	if found, ok := p.access[token]; ok && found.ClientID == client.ID {
 		delete(p.access, token)
