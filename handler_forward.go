@@ -90,9 +90,14 @@ func (x *mcpCall) serve(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	x.out.signedIn = x.token != nil
 	resp, cred, err := forward(ctx, x.conn, cred, &x.out) //nolint:bodyclose // relayReply does
 	if err != nil {
 		return err
+	}
+	if resp.StatusCode == http.StatusForbidden && x.token != nil {
+		x.relayForbidden(resp)
+		return nil
 	}
 	x.cred = cred
 	return x.relayReply(resp)
@@ -107,6 +112,8 @@ type outbound struct {
 	header http.Header
 	body   relay.Body
 	begun  time.Time
+
+	signedIn bool // the caller has a gateway token
 }
 
 // forward sends a request with one of the connection's credentials. If the server
@@ -122,7 +129,7 @@ func forward(ctx context.Context, c session.Connection, cred *session.Credential
 		}
 		challenge, challenged := out.challengeIn(ctx, resp, c.Server, cred)
 		if !challenged {
-			c.Accepted(cred)
+			c.Accepted(cred, resp.StatusCode < 300)
 			return resp, cred, nil
 		}
 		resp.Body.Close()
@@ -133,14 +140,20 @@ func forward(ctx context.Context, c session.Connection, cred *session.Credential
 		case resp.StatusCode == http.StatusForbidden && challenge.Error == "insufficient_scope":
 			err = c.StepUp(ctx, challenge.Scopes)
 		case out.mayReplay(attempt, cred):
-			cred, err = c.Replace(ctx, cred, challenge)
+			cred, err = c.Replace(ctx, cred, out.rejection(challenge))
 		default:
-			err = c.GiveUp(ctx, cred, challenge)
+			err = c.GiveUp(ctx, cred, out.rejection(challenge))
 		}
 		if err != nil {
 			return nil, nil, err
 		}
 	}
+}
+
+func (out *outbound) rejection(challenge oauth.Challenge) session.Rejection {
+	body, _ := mcpwire.Parse(out.body.Data) // what cannot be read is no call
+	first := mcpwire.Peek(out.body.Data)
+	return session.Rejection{Challenge: challenge, Method: first.Method, Tool: first.Name, Call: body.HasCall(), SignedIn: out.signedIn}
 }
 
 // mayReplay is the retry policy: a request gets one try with a token that is

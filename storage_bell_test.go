@@ -174,7 +174,7 @@ func onCacheBench(t *testing.T, people int, test func(*cacheBench)) {
 		b := &cacheBench{T: t, storage: newCountingStorage()}
 		b.store = newStore(b.storage)
 		b.sessions = &session.Manager{Store: b.store, Memory: session.NewMemory()}
-		server := &upstream.Server{GrantType: granttype.AuthorizationCode{}, OAuth: upstream.Settings{CredentialsDigest: "none"}}
+		server := &upstream.Server{GrantType: granttype.AuthorizationCode{}, OAuth: upstream.Settings{CredentialsDigest: "none", SettingsDigest: "none"}}
 		for i := range people {
 			c := b.sessions.Connection(record.Identity{Actor: strconv.Itoa(i)}, upstream.Target{Server: server})
 			assert.NoError(t, connectDirectly(b.store, c, c.Caller.Actor))

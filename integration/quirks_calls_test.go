@@ -75,12 +75,13 @@ func TestQuirksOfRefusedCalls(t *testing.T) {
 		passedThrough("step-up/another 403", "POST", 403, "not yours", wwwAuth, `Bearer error="access_denied"`),
 		{"401-misleads-client", nil, func(b *quirkBed) {
 			b.works()
-			b.u.Intercept(testbed.MCPPath, testbed.Respond(401, "", wwwAuth, `Bearer realm="backend"`).Times(3))
+			recovers := b.u.Intercept(testbed.MCPPath, testbed.Respond(401, "", wwwAuth, `Bearer realm="backend"`))
 			for _, method := range []string{"POST", "GET"} {
 				page := assert.Must(b.person.Do(method, b.mcp(), ""))
 				answers(b.t, page, http.StatusForbidden, b.link())
 				assert.Equal(b.t, "challenge", page.Header.Get(wwwAuth), "")
 			}
+			recovers()
 			assert.Equal(b.t, "caller once the server has recovered", b.whoami(), b.name)
 		}},
 	})

@@ -131,7 +131,9 @@ func deadGrantAs(name string, status int, code string) quirk {
 	}}
 }
 
-func endPauses(ses *session.Session) { ses.Failing.Until, ses.Rejecting.Until = time.Now(), time.Now() }
+func endPauses(ses *session.Session) {
+	ses.Failing.Until, ses.Rejecting.Until, ses.Futile.Until = time.Now(), time.Now(), time.Now()
+}
 
 func refreshOutage(name string, fault testbed.Interceptor) quirk {
 	return quirk{"refresh-outage/" + name, nil, func(b *quirkBed) {

@@ -3,6 +3,7 @@ package integration
 import (
 	"net/http"
 	"net/url"
+	"strings"
 	"testing"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/session"
@@ -81,8 +82,8 @@ func TestClientsRepairTheirConnection(t *testing.T) {
 	})
 	run("always rejected", func(_ *testing.T, person *testbed.Browser, c *stockClient) {
 		w.upstream.Intercept(testbed.MCPPath, testbed.Respond(http.StatusUnauthorized, "").When(func(r *http.Request) bool {
-			_, tool := testbed.MethodOf(r)
-			return tool == "echo"
+			g, _ := w.provider.Lookup(strings.TrimPrefix(r.Header.Get("Authorization"), "Bearer "))
+			return g.User == person.User
 		}))
 		c.isChallenged(c.call("echo"), http.StatusUnauthorized, "invalid_token")
 		isOAuthError(c.t, c.renew(), http.StatusBadRequest, "invalid_grant")

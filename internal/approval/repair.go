@@ -27,7 +27,7 @@ func (s *Service) BeginRepair(ctx context.Context, token *Token, c session.Conne
 		return false
 	}
 	limit := maxRepairs
-	if ses.Grant != nil && ses.Rejecting.Recent() { // the provider's tokens are good, so a login is unlikely to help
+	if _, usable := ses.Grant.Usable(c.Server); usable && ses.Suspected(c.Server) { // the provider's tokens are good, so a login is unlikely to help
 		limit = 1
 	}
 	_, err = person.Part.Change(ctx, s.Store, s.personID(token.holder), func(p *person.Person) error {

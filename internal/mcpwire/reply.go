@@ -3,7 +3,9 @@ package mcpwire
 import (
 	"bytes"
 	"encoding/json"
-	"net/http"
+	"slices"
+
+	"github.com/go-json-experiment/json/jsontext"
 )
 
 // Error codes. The gateway's own lie outside the range that JSON-RPC reserves.
@@ -18,17 +20,17 @@ const (
 
 // Error is a JSON-RPC error.
 type Error struct {
-	Code    int               `json:"code"`
-	Message string            `json:"message"`
-	Data    map[string]string `json:"data,omitempty"`
-	Tool    string            `json:"-"` // the one refused, for the audit log
+	Code    int    `json:"code"`
+	Message string `json:"message"`
+	Data    any    `json:"data,omitempty"`
+	Tool    string `json:"-"` // the one refused, for the audit log
 }
 
 func (e *Error) Error() string { return e.Message }
 
 type response struct {
 	JSONRPC string          `json:"jsonrpc"`
-	ID      json.RawMessage `json:"id"`
+	ID      json.RawMessage `json:"id,omitempty"` // MCP has no null ID
 	Error   *Error          `json:"error,omitempty"`
 	Result  any             `json:"result,omitempty"`
 }
@@ -38,7 +40,7 @@ func (b Body) Refuse(e *Error) any {
 	var replies []response
 	for _, m := range b.Messages {
 		if m.IsRequest() {
-			replies = append(replies, response{JSONRPC: "2.0", ID: m.ID, Error: e})
+			replies = append(replies, response{JSONRPC: "2.0", ID: m.replyID(), Error: e})
 		}
 	}
 	switch {
@@ -50,15 +52,42 @@ func (b Body) Refuse(e *Error) any {
 	return replies[0]
 }
 
-// RefusalStatus is the status under which clients show a refusal's text.
-// After a 200, a client that probed with server/discover would hide it.
-func (b Body) RefusalStatus() int {
-	for _, m := range b.Messages {
-		if m.IsRequest() && m.Method != "server/discover" {
-			return http.StatusOK
+// replyID returns the message's ID if it is a string or a number, as a reply's has to be.
+func (m Message) replyID() []byte {
+	if kind := jsontext.Value(m.ID).Kind(); kind != '"' && kind != '0' {
+		return nil
+	}
+	return m.ID
+}
+
+// HasRequest reports whether a reply can name what it answers.
+func (b Body) HasRequest() bool {
+	return slices.ContainsFunc(b.Messages, func(m Message) bool { return m.IsRequest() && m.replyID() != nil })
+}
+
+// HasCall reports whether clients show the text of an error that comes under
+// status 200. One that has probed with server/discover hides it.
+func (b Body) HasCall() bool {
+	return b.HasRequest() && slices.ContainsFunc(b.Messages, func(m Message) bool { return m.IsRequest() && m.Method != "server/discover" })
+}
+
+// ErrorIn returns the error in a server's reply, or nil if it is no JSON-RPC error.
+func ErrorIn(reply []byte) *Error {
+	var r struct {
+		Error struct {
+			Code    *int
+			Message string
+			Data    json.RawMessage
 		}
 	}
-	return http.StatusForbidden
+	if json.Unmarshal(reply, &r) != nil || r.Error.Code == nil {
+		return nil
+	}
+	e := &Error{Code: *r.Error.Code, Message: r.Error.Message}
+	if r.Error.Data != nil {
+		e.Data = r.Error.Data
+	}
+	return e
 }
 
 // connectKey names the gateway's own input request. Every body is searched for
@@ -75,7 +104,7 @@ func (b Body) AskToOpen(data []byte, link, message string) any {
 		return nil
 	}
 	m := b.Messages[0]
-	if m.ID == nil || m.Method != "tools/call" && m.Method != "prompts/get" && m.Method != "resources/read" {
+	if m.replyID() == nil || m.Method != "tools/call" && m.Method != "prompts/get" && m.Method != "resources/read" {
 		return nil
 	}
 	var request struct {

@@ -17,6 +17,7 @@ type Problem struct {
 	Message    string
 	RetryAfter time.Duration
 	Remedy     Remedy
+	OneRequest bool  // the server has refused one request, which says too little of the connection to open a browser
 	Audited    bool  // a refusal that the audit log records
 	Cause      error // for the log only
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/oauth"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/upstream"
 )
 
 // Backoff spaces out attempts after failures.
@@ -17,7 +18,24 @@ type Backoff struct {
 	Reason  string    `json:"reason,omitempty"`
 	Refused bool      `json:"refused,omitempty"` // as opposed to an outage
 
+	// Settings is the digest of those under which the failure came, if they may be its cause.
+	Settings string `json:"settings,omitempty"`
+
 	Unknown jsontext.Value `json:",embed"`
+}
+
+// at ties the pause to the server's present settings.
+func (b Backoff) at(s *upstream.Server) Backoff {
+	b.Settings = s.OAuth.SettingsDigest
+	return b
+}
+
+// under returns no pause if the server's settings have changed since, so that a correction works at once.
+func (b Backoff) under(s *upstream.Server) Backoff {
+	if b.Settings != "" && b.Settings != s.OAuth.SettingsDigest {
+		return Backoff{Unknown: b.Unknown}
+	}
+	return b
 }
 
 // Active reports whether the pause is still on.

@@ -25,11 +25,13 @@ type Credential struct {
 	absence absence     // only for someone who has never connected
 	refused atomic.Bool // it has led to the connect link
 
+	suspected atomic.Bool // the session is, so a success has to be noted
+
 	// It is used from the cache while the stamp is fresh, the key is in the
-	// config, and the config has the same client credentials.
-	stamp             record.Stamp
-	sealedBy          seal.KeyID // zero if nothing is stored
-	credentialsDigest string
+	// config, and the config has the same settings.
+	stamp          record.Stamp
+	sealedBy       seal.KeyID // zero if nothing is stored
+	settingsDigest string
 }
 
 // refusalLifetime is how long a caller is sent to connect without another look
@@ -77,7 +79,7 @@ func (c Connection) Credential(ctx context.Context) (*Credential, error) {
 		cred.refused.Store(true)
 		return nil, c.notConnected(cred.loginID)
 	}
-	return c.renew(ctx, cred, false, now)
+	return c.renew(ctx, cred, expiring, now)
 }
 
 // dueForRefresh is true for at most one request a second, once the token is about to expire.
@@ -106,7 +108,7 @@ func (c Connection) current(ctx context.Context, cred *Credential, now time.Time
 }
 
 func (c Connection) stillFits(cred *Credential, now time.Time) bool {
-	return cred.credentialsDigest == c.Server.OAuth.CredentialsDigest &&
+	return cred.settingsDigest == c.Server.OAuth.SettingsDigest &&
 		(c.manager.Store.Keys().Has(cred.sealedBy) || cred.sealedBy == seal.KeyID{}) &&
 		(!cred.refused.Load() || now.Sub(cred.stamp.Taken) < refusalLifetime)
 }
@@ -135,17 +137,18 @@ func (c Connection) remember(ses *Session, generation uint64, sealedBy seal.KeyI
 	token := g.Token()
 	cred := &Credential{
 		tokenID: ses.TokenID, loginID: ses.LoginID, generation: generation, renewable: c.Server.GrantType.CanRenew(token),
-		stamp: stamp, sealedBy: sealedBy, credentialsDigest: c.Server.OAuth.CredentialsDigest,
+		stamp: stamp, sealedBy: sealedBy, settingsDigest: c.Server.OAuth.SettingsDigest,
 	}
 	if usable {
 		cred.header, cred.received, cred.expiry = []string{token.Type() + " " + token.AccessToken}, g.Received.UnixNano(), token.Expiry
+		cred.suspected.Store(ses.Suspected(c.Server))
 	} else {
 		cred.absence = c.absenceIn(ses, generation)
 	}
 	if usable && !token.Expiry.IsZero() && cred.renewable {
 		early := token.Expiry.Add(-min(5*time.Minute, g.Lifetime()/4))
-		if ses.Failing.Until.After(early) {
-			early = ses.Failing.Until
+		if pause := ses.Failing.under(c.Server); pause.Until.After(early) {
+			early = pause.Until
 		}
 		cred.refreshAt.Store(early.UnixNano())
 	}

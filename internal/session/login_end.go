@@ -43,13 +43,15 @@ func (c Connection) redeem(ctx context.Context, owned record.Owned[Session], sta
 		return c.redeemFailed(ctx, l, err)
 	}
 	id, mustRing := rand.Text(), before.hadLogin(owned.Generation())
-	_, err = c.commitTokens(owned, stamp, g, func(ses *Session) error {
+	next := l.Grant.followedBy(g, c.Server)
+	_, err = c.commitTokens(owned, stamp, next, c.Caller.Actor, func(ses *Session) error {
 		mustRing, ses.Awaited = mustRing || ses.Awaited, false // it may have been marked again while a save had failed
 		switch ses.LoginID {
 		case id: // a save that seemed to fail has landed, and may have been refreshed since
 		case before.LoginID:
-			ses.Grant, ses.LoginID, ses.TokenID, ses.ConnectedBy = l.Grant.followedBy(g), id, id, c.Caller.Actor
-			ses.Challenge, ses.InVain, ses.Failing, ses.Rejecting = nil, nil, Backoff{}, Backoff{}
+			ses.setGrant(next)
+			ses.LoginID, ses.TokenID, ses.ConnectedBy = id, id, c.Caller.Actor
+			ses.Challenge, ses.InVain, ses.Failing, ses.Rejecting, ses.Futile = nil, nil, Backoff{}, Backoff{}, Futile{}
 		default:
 			return problem.New(http.StatusConflict, "A later login has taken this one's place.")
 		}

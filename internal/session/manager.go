@@ -27,6 +27,7 @@ type Memory struct {
 	tokens, absences record.Cache[record.ID, *Credential] // apart, so that absences push out no token
 	refreshes        task.Shared[*Credential]
 	absenceEdits     task.Shared[bool]
+	trials           task.Shared[upstream.Standing]
 	paces            sync.Map // by server name
 }
 

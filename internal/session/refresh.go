@@ -13,16 +13,26 @@ import (
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/oauth"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/seal"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/task"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/telemetry"
 )
 
+// reason is why a token is to be replaced.
+type reason int
+
+const (
+	expiring        reason = iota // or there is none
+	requestRejected               // the server has rejected it for one request
+	tokenRejected                 // and the trials have not cleared it
+)
+
 // renew returns a credential to replace one that has expired or been rejected,
 // for a caller who has been waiting since the given time.
-func (c Connection) renew(ctx context.Context, old *Credential, rejected bool, since time.Time) (*Credential, error) {
+func (c Connection) renew(ctx context.Context, old *Credential, why reason, since time.Time) (*Credential, error) {
 	ctx, cancel := context.WithDeadlineCause(ctx, since.Add(record.MaxWait), record.ErrBusy)
 	defer cancel()
-	cred, err := c.joinRefresh(ctx, old, rejected)
+	cred, err := c.joinRefresh(ctx, old, why)
 	if err != nil {
 		return nil, err
 	}
@@ -36,19 +46,19 @@ func (c Connection) renew(ctx context.Context, old *Credential, rejected bool, s
 // refreshEarly starts a refresh that nobody waits for. If now is a bad time, a later request tries again.
 func (c Connection) refreshEarly(old *Credential) {
 	if !c.pace().full() && !c.manager.Tasks.Exiting() {
-		go c.joinRefresh(context.Background(), old, false) //nolint:errcheck // the token is still good, and a failure is stored
+		go c.joinRefresh(context.Background(), old, expiring) //nolint:errcheck // the token is still good, and a failure is stored
 	}
 }
 
 // joinRefresh shares one refresh of a token among this process's callers. It
 // runs to its end without them.
-func (c Connection) joinRefresh(ctx context.Context, old *Credential, rejected bool) (*Credential, error) {
-	key := fmt.Sprint(c.ID, old.tokenID, rejected, c.Server.OAuth.CredentialsDigest)
+func (c Connection) joinRefresh(ctx context.Context, old *Credential, why reason) (*Credential, error) {
+	key := fmt.Sprint(c.ID, old.tokenID, why, c.Server.OAuth.SettingsDigest)
 	return c.manager.Memory.refreshes.Run(ctx, key, func() (*Credential, error) {
 		c.manager.Tasks.Begin()
 		defer c.manager.Tasks.End()
 		ctx := context.Background()
-		cred, err := c.refresh(ctx, old.tokenID, rejected)
+		cred, err := c.refresh(ctx, old.tokenID, why)
 		if err == nil || errors.Is(err, record.ErrStorage) {
 			return cred, err
 		}
@@ -61,8 +71,8 @@ func (c Connection) joinRefresh(ctx context.Context, old *Credential, rejected b
 }
 
 // refresh replaces the token staleID, unless some node already has.
-func (c Connection) refresh(ctx context.Context, staleID string, rejected bool) (*Credential, error) {
-	needed := func(ses *Session) error { return c.checkRefresh(ses, staleID, rejected) }
+func (c Connection) refresh(ctx context.Context, staleID string, why reason) (*Credential, error) {
+	needed := func(ses *Session) error { return c.checkRefresh(ses, staleID, why) }
 	anew, err := c.grantAnew(ctx, staleID, needed)
 	if err != nil {
 		return nil, err
@@ -87,31 +97,40 @@ func (c Connection) refresh(ctx context.Context, staleID string, rejected bool) 
 	}
 	telemetry.Refreshes.WithLabelValues(c.Server.Name, "ok").Inc()
 	tokenID := rand.Text()
-	return c.commitTokens(owned, stamp, fresh, func(ses *Session) error {
+	next := before.Grant.followedBy(fresh, c.Server)
+	return c.commitTokens(owned, stamp, next, before.ConnectedBy, func(ses *Session) error {
 		if ses.TokenID != before.TokenID && ses.TokenID != tokenID { // newer tokens were saved meanwhile
 			return record.ErrNoChange
 		}
-		ses.Grant, ses.TokenID, ses.Failing = before.Grant.followedBy(fresh), tokenID, Backoff{}
+		if anew != nil { // unlike a refresh token, a machine token does not stand for those before it
+			ses.setGrant(next)
+		}
+		ses.Grant, ses.TokenID, ses.Failing = next, tokenID, Backoff{}
 		return nil
 	})
 }
 
 // checkRefresh returns why the token staleID need not or cannot be refreshed now.
-func (c Connection) checkRefresh(ses *Session, staleID string, rejected bool) error {
+func (c Connection) checkRefresh(ses *Session, staleID string, why reason) error {
 	g, usable := ses.Grant.Usable(c.Server)
-	switch token := g.Token(); {
+	token, failing := g.Token(), ses.Failing.under(c.Server)
+	renewable := c.Server.GrantType.CanRenew(token)
+	if usable && why != expiring && ses.TokenID == staleID && !expired(token.Expiry, time.Now()) {
+		if err := c.checkRejected(ses, renewable, why); err != nil {
+			return err
+		}
+	}
+	switch {
 	case usable && ses.TokenID != staleID && !expired(token.Expiry, time.Now()):
 		return record.ErrNoChange
 	case ses.TokenID == "" && c.Server.GrantType.NeedsLogin(): // it is gone, unless the more careful read that follows finds it
 		return record.ErrNoChange
-	case !c.Server.GrantType.CanRenew(token):
+	case !renewable:
 		return c.notConnected(ses.LoginID)
 	case c.manager.Tasks.Draining(): // the process might not live to save the new token
 		return problem.Unavailable(time.Second, "This node is stopping. Try again.")
-	case ses.Failing.Active():
-		return c.cannotRefresh(ses.Failing)
-	case usable && rejected && ses.TokenID == staleID && ses.Rejecting.Active():
-		return c.rejectsNewTokens()
+	case failing.Active():
+		return c.cannotRefresh(failing)
 	}
 	return nil
 }
@@ -137,7 +156,10 @@ func (c Connection) grantAnew(ctx context.Context, staleID string, needed func(*
 		return nil, err
 	}
 	g, err := c.newGrant(ctx, &ses)
-	g.ClientDigest = c.Server.OAuth.ClientDigest
+	if err == nil {
+		c.makeRoom(ctx, &ses)
+	}
+	g.ClientDigest, g.ClientIDDigest = c.Server.OAuth.ClientDigest, seal.Digest(c.Server.OAuth.Client.ID)
 	return g, err
 }
 
@@ -151,17 +173,19 @@ func (c Connection) ownStamped(ctx context.Context, edit func(*Session) error) (
 	return owned, ses, stamp, err
 }
 
-// commitTokens saves what the provider has just issued. If a disconnect came
-// first, that could not know of these tokens, so they are revoked here.
-func (c Connection) commitTokens(owned record.Owned[Session], stamp record.Stamp, issued oauth.Grant, merge func(*Session) error) (*Credential, error) {
+// commitTokens saves what the provider has just issued. If merge prefers newer
+// tokens, these are kept for a disconnect. If a disconnect came first, that could
+// not know of them, so they are revoked here.
+func (c Connection) commitTokens(owned record.Owned[Session], stamp record.Stamp, issued *Grant, connectedBy string, merge func(*Session) error) (*Credential, error) {
 	var saved Session
+	var refusal error
 	err := owned.Commit(c.labelled(func(ses *Session) error {
-		err := merge(ses)
+		refusal = merge(ses)
 		saved = *ses
-		return err
+		return refusal
 	}))
-	if errors.Is(err, record.ErrEnded) {
-		c.manager.revokeAt(c.Server.HTTP, issued)
+	if errors.Is(err, record.ErrEnded) || refusal != nil && c.retireUnsaved(issued, connectedBy, owned.Generation()) != nil {
+		c.manager.revokeAt(c.Server.HTTP, issued.withClient(c.Server))
 	}
 	if err != nil {
 		return nil, err
@@ -169,9 +193,10 @@ func (c Connection) commitTokens(owned record.Owned[Session], stamp record.Stamp
 	return c.rememberSaved(&saved, owned.Generation(), stamp), nil
 }
 
-// refreshFailed clears no more than the failure has shown to be dead.
+// refreshFailed clears no more than the failure has shown to be dead. It shows
+// nothing if the request was made under other settings than the last that worked.
 func (c Connection) refreshFailed(ctx context.Context, owned record.Owned[Session], before Session, failure error) error {
-	pause := before.Failing.after(failure)
+	pause := before.Failing.under(c.Server).after(failure).at(c.Server)
 	fromLogin := c.Server.GrantType.NeedsLogin() // else the next attempt starts afresh anyway
 	deadClient, deadGrant := fromLogin && oauth.Is(failure, oauth.DeadClient), fromLogin && oauth.Is(failure, oauth.DeadGrant)
 	outcome, result := "unavailable", c.cannotRefresh(pause)
@@ -193,12 +218,12 @@ func (c Connection) refreshFailed(ctx context.Context, owned record.Owned[Sessio
 		case !deadClient && !deadGrant:
 			ses.Failing = pause
 			return nil
-		case deadClient && before.Grant.ClientDigest != "":
+		case before.Grant.Settings != c.Server.OAuth.SettingsDigest, deadClient && before.Grant.ClientDigest != "":
 			setAside := *before.Grant
-			setAside.RefusedCredentials = c.Server.OAuth.CredentialsDigest
+			setAside.RefusedUnder = c.Server.OAuth.SettingsDigest
 			ses.Grant = &setAside
 		default:
-			ses.Grant = nil
+			ses.setGrant(nil)
 		}
 		ses.Rejected = time.Now()
 		return nil
@@ -221,8 +246,4 @@ func (c Connection) cannotRefresh(pause Backoff) error {
 		return problem.NeedsLogin("The provider of %s will not renew your sign-in: %s.", c.Name(), pause.Reason)
 	}
 	return pause.err()
-}
-
-func (c Connection) rejectsNewTokens() error {
-	return problem.NeedsLogin("%s rejects even a new token. If connecting again does not help, the operator should check `scopes`, `resource` and `authorize_params` (some providers need an audience).", c.Name())
 }

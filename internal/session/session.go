@@ -25,6 +25,10 @@ type Session struct {
 	Grant   *Grant `json:"grant,omitempty"`
 	Pending *Login `json:"pending,omitempty"`
 
+	// Earlier grants, for a disconnect to revoke, and what became of any that it cannot.
+	Replaced  []Replaced `json:"replaced,omitempty"`
+	Unrevoked Revocation `json:"unrevoked,omitempty"`
+
 	// These name the latest login and tokens. They stay when the grant is
 	// cleared, so that a node with unsaved tokens can tell that newer ones came.
 	LoginID string `json:"login_id,omitempty"`
@@ -39,7 +43,8 @@ type Session struct {
 
 	// Refreshing waits for these, on every node.
 	Failing   Backoff `json:"failing,omitzero"`   // the provider does not refresh
-	Rejecting Backoff `json:"rejecting,omitzero"` // the server rejects even new tokens
+	Rejecting Backoff `json:"rejecting,omitzero"` // the server rejects even new tokens, whatever the request
+	Futile    Futile  `json:"futile,omitzero"`    // the server has rejected a new token for some request
 
 	Unknown jsontext.Value `json:",embed"`
 }
@@ -55,7 +60,7 @@ const (
 func (ses *Session) Status(s *upstream.Server) string {
 	g, usable := ses.Grant.Usable(s)
 	token := g.Token()
-	spent := expired(token.Expiry, time.Now()) || ses.Rejecting.Active()
+	spent := expired(token.Expiry, time.Now()) || ses.Rejecting.under(s).Active()
 	switch {
 	case usable && !spent, s.GrantType.CanRenew(token):
 		return Connected
@@ -68,8 +73,12 @@ func (ses *Session) Status(s *upstream.Server) string {
 // WantsLogin reports whether a login is missing or would mend something.
 func (ses *Session) WantsLogin(s *upstream.Server) bool {
 	return s.GrantType.NeedsLogin() && (ses.Status(s) != Connected || len(oauth.Missing(ses.Wanted, ses.Grant.Asked)) > 0 ||
-		ses.Rejecting.Recent() || ses.Failing.Refused)
+		ses.Suspected(s) || ses.Failing.under(s).Refused)
 }
+
+// Suspected reports whether the server has lately rejected the session's token
+// for every request, and has taken none since.
+func (ses *Session) Suspected(s *upstream.Server) bool { return ses.Rejecting.under(s).Recent() }
 
 // DropAbandoned removes a login that has expired, and empties a session that
 // has never had a token and is no longer in use. It reports whether it changed anything.

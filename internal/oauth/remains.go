@@ -1,0 +1,24 @@
+package oauth
+
+import (
+	"maps"
+	"slices"
+)
+
+// Remains returns no more of the grant than its revocation needs.
+func (g Grant) Remains() Grant {
+	g.Provider.Metadata = g.Provider.Metadata.only("issuer", "revocation_endpoint", authMethods)
+	g.Reply = g.Reply.only("access_token", "refresh_token", "expires_in")
+	g.Client.Registration, g.Resource, g.Asked = nil, "", nil
+	return g
+}
+
+func (d Document) only(names ...string) Document {
+	kept := maps.Clone(d)
+	for name := range d {
+		if !slices.Contains(names, name) {
+			delete(kept, name)
+		}
+	}
+	return kept
+}
