@@ -53,8 +53,8 @@ func check(s *upstream.Server, configured bool) verdict {
 	v.OK = v.Problems == nil
 	address, lines := s.URL, v.settings
 	if s.Endpoint.RawQuery != "" {
-		address = v.env("URL")
-		v.Notes = append(v.Notes, "The URL's query may hold a key, so the block reads the URL from the environment.")
+		address = v.file("url")
+		v.Notes = append(v.Notes, "The URL's query may hold a key, so the block reads the URL from a file.")
 	}
 	if configured && lines != nil {
 		lines = append(lines, "# keep any other settings")
@@ -89,10 +89,15 @@ func (v *verdict) examine(s *upstream.Server) error {
 	}
 	source, err := s.ClientSource(d.Provider)
 	v.Client = string(source)
+	if !s.GrantType.NeedsLogin() && s.HTTP.TokenParams == nil {
+		v.Notes = append(v.Notes, "If the provider wants an audience for machine tokens, add `token_params audience VALUE`.")
+	}
 	if d.Unanswered != nil {
 		v.Notes = append(v.Notes, "The metadata is fine, but "+d.Unanswered.Error()+".")
 	}
 	switch {
+	case d.Provider.Configured():
+		v.Notes = append(v.Notes, "The provider gives no usable metadata, so the configured endpoints count. Neither they nor the client's credentials were tried.")
 	case d.Provider.Guessed():
 		v.Notes = append(v.Notes, "The server publishes no OAuth metadata, so its endpoints are a guess. If its provider is elsewhere, set `issuer`.")
 	case source == upstream.RegisteredClient:
@@ -108,8 +113,18 @@ func (v *verdict) examine(s *upstream.Server) error {
 // adopt adds a fix to the block, and reports whether to look again with it.
 // A private host is never tried: only the operator can allow that.
 func (v *verdict) adopt(s *upstream.Server, fix oauth.Setting) bool {
+	if fix.Name == "token_endpoint" {
+		if s.GrantType.NeedsLogin() && s.OAuth.Endpoints.Authorization == "" {
+			v.settings = append(v.settings, "authorization_endpoint "+v.env("authorization_endpoint"))
+		}
+		v.settings = append(v.settings, "token_endpoint "+v.env("token_endpoint"))
+		if s.OAuth.Client.ID != "" {
+			return false
+		}
+		fix.Name = "client_id" // without metadata there is no registration
+	}
 	if fix.Name == "client_id" {
-		v.settings = append(v.settings, "client_id "+v.env("CLIENT_ID"), "client_secret "+v.env("CLIENT_SECRET"))
+		v.settings = append(v.settings, "client_id "+v.env("CLIENT_ID"), "client_secret "+v.file("client_secret"))
 		if s.OAuth.Issuer == "" {
 			v.settings = append(v.settings, "issuer "+oauth.Pasteable(v.Issuer, v.env("ISSUER")))
 		}
@@ -127,6 +142,13 @@ func (v *verdict) adopt(s *upstream.Server, fix oauth.Setting) bool {
 }
 
 // env is the placeholder for a value that the operator supplies.
-func (v *verdict) env(what string) string {
-	return "{env." + strings.ToUpper(strings.NewReplacer("-", "_", ".", "_").Replace(v.Name+"_"+what)) + "}"
+func (v *verdict) env(what string) string { return "{env." + v.variable(what) + "}" }
+
+// file is env for a secret. Caddy's systemd unit logs the environment.
+func (v *verdict) file(what string) string {
+	return "{file.{$" + v.variable(what) + "_FILE:/etc/caddy/" + v.Name + "." + what + "}}"
+}
+
+func (v *verdict) variable(what string) string {
+	return strings.ToUpper(strings.NewReplacer("-", "_", ".", "_").Replace(v.Name + "_" + what))
 }

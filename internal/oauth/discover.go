@@ -21,6 +21,8 @@ type Discoverer struct {
 	Issuer   string // pins the provider
 	Resource string // overrides the resource metadata, or ResourceOff
 	Secret   bool   // a client secret or key is configured
+
+	Endpoints Endpoints // need Issuer
 }
 
 // Discovery is the way to a server's tokens.
@@ -62,7 +64,8 @@ func (w *walk) run(ctx context.Context, challenge *Challenge) (Discovery, error)
 		unchallenged = w.probe(ctx, challenge)
 	}
 	metadata, resource, err := w.findResource(ctx, challenge.Metadata)
-	if err != nil {
+	// With the endpoints given, resource metadata that cannot be fetched is not missed.
+	if e, _ := errors.AsType[*Error](err); err != nil && (w.Endpoints.Token == "" || e == nil || e.Fix.Name == "resource") {
 		return Discovery{}, err
 	}
 	d := Discovery{Scopes: challenge.Scopes}
@@ -77,15 +80,12 @@ func (w *walk) run(ctx context.Context, challenge *Challenge) (Discovery, error)
 		d.Provider, err = w.chooseProvider(ctx, metadata.List("authorization_servers"))
 	case Is(unchallenged, Outage):
 		err = unchallenged
-	case w.Issuer == "" || SameURL(w.Issuer, origin):
+	case w.Issuer == "" || SameURL(w.Issuer, origin) && w.Endpoints.Token == "":
 		d.Provider, err = w.originProvider(ctx, unchallenged)
 	default: // the server's origin may publish the issuer's metadata for it
-		d.Provider, err = w.firstProvider(ctx, w.Issuer, origin)
+		d.Provider, err = w.orConfigured(w.firstProvider(ctx, Union([]string{w.Issuer, origin})...))
 	}
 	if err != nil {
-		return d, err
-	}
-	if err := w.checkProvider(ctx, d.Provider); err != nil {
 		return d, err
 	}
 	// With Entra the scope carries the audience, and resource is refused.

@@ -21,9 +21,10 @@ type Error struct {
 	RetryAfter time.Duration // what the provider asked for, if anything
 	Fix        Setting       // what would resolve it, if that is known
 
-	brief        string // Message without its list of look-ups, if it has one
-	noSuchHost   bool
-	omitResource bool // the same token request may work without the resource parameter
+	brief           string // Message without its list of look-ups, if it has one
+	noSuchHost      bool
+	anotherProvider bool // the server uses one that works, and is not the configured issuer
+	omitResource    bool // the same token request may work without the resource parameter
 }
 
 // Setting is a line of a server block. Value is empty where only the operator can know it.
@@ -48,6 +49,17 @@ func (e *Error) fixedBy(name, value string) *Error {
 // listing appends the look-ups that led to the error.
 func (e *Error) listing(lookUps string) *Error {
 	e.brief, e.Message = e.Message, e.Message+". "+lookUps
+	return e
+}
+
+// and joins a later failure to e. If either may pass, so may the whole.
+func (e *Error) and(later *Error) *Error {
+	if e.Message != later.Message {
+		e.Message += "; and " + later.Message
+	}
+	if later.Kind == Outage {
+		e.Kind = Outage
+	}
 	return e
 }
 

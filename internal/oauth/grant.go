@@ -51,10 +51,6 @@ func (g Grant) Lifetime() time.Duration {
 	return time.Duration(g.Reply.number("expires_in", tenYears)) * time.Second
 }
 
-// ReservedParams are the authorization parameters that only the gateway sets.
-// It leaves response_mode at its default, since the callback reads only its query.
-var ReservedParams = []string{"response_type", "response_mode", "client_id", "redirect_uri", "state", "code_challenge", "code_challenge_method"}
-
 // AuthorizeURL returns where to send the browser. Each parameter appears once:
 // ours replace the extra ones, which replace those in the provider's endpoint.
 func (g Grant) AuthorizeURL(callback, state, verifier string, extra map[string]string) string {

@@ -3,10 +3,10 @@ package oauth
 import (
 	"context"
 	"errors"
-	"fmt"
 	"net"
 	"net/http"
 	"net/netip"
+	"regexp"
 	"slices"
 	"strings"
 )
@@ -22,12 +22,17 @@ type HTTPClient struct {
 	Direct     http.RoundTripper
 	DirectHost string
 
+	// TokenParams are further parameters for every token request.
+	TokenParams map[string]string
+
 	// Resolver looks up the names that are checked; nil is the system's.
 	Resolver *net.Resolver
 
 	// Prepare, if set, adds to each request's context what the transports look for there.
 	Prepare func(context.Context) context.Context
 }
+
+var hostPattern = regexp.MustCompile(`^(\*\.)?[\w-][\w.-]*$`)
 
 // NewHTTPClient takes over the dialling of transport. Each allowed entry is a host
 // name, "*.suffix", an address or a CIDR range.
@@ -42,8 +47,8 @@ func NewHTTPClient(transport *http.Transport, allowed []string) (*HTTPClient, er
 			hc.ranges = append(hc.ranges, netip.PrefixFrom(addr.Unmap(), addr.Unmap().BitLen()))
 		} else if prefix, err := netip.ParsePrefix(entry); err == nil {
 			hc.ranges = append(hc.ranges, prefix)
-		} else if name := strings.TrimPrefix(entry, "*."); strings.Trim(name, ".") == "" || strings.ContainsAny(name, "/:*@ ") {
-			return nil, fmt.Errorf("%q is not a host name, *.suffix, address or CIDR range", entry)
+		} else if !hostPattern.MatchString(entry) {
+			return nil, errors.New("each entry must be a host name, *.suffix, an address or a CIDR range")
 		}
 		hc.names = append(hc.names, strings.TrimSuffix(entry, "."))
 	}

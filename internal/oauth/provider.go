@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"net/http"
-	"net/url"
 	"slices"
 	"strings"
 
@@ -19,6 +18,9 @@ type Provider struct {
 	// claim another provider's by naming it.
 	Issuer   string   `json:"issuer"`
 	Metadata Document `json:"metadata"`
+
+	// RevokeAt is the revocation_endpoint setting, which also holds for logins that are older than it.
+	RevokeAt string `json:"-"`
 
 	Unknown jsontext.Value `json:",embed"` // what a later version has stored
 }
@@ -40,7 +42,11 @@ func (p Provider) ReadsClientMetadata() bool {
 }
 
 // Revokes reports whether the provider offers revocation.
-func (p Provider) Revokes() bool { return p.Metadata.word("revocation_endpoint") != "" }
+func (p Provider) Revokes() bool { return p.revocationEndpoint() != "" }
+
+func (p Provider) revocationEndpoint() string {
+	return cmp.Or(p.RevokeAt, p.Metadata.word("revocation_endpoint"))
+}
 
 // WithOfflineAccess adds the scope that asks for a refresh token, where the
 // provider knows it. Alone, it would take the place of the provider's default scopes.
@@ -59,40 +65,6 @@ func (p Provider) isEntra() bool {
 
 func (p Provider) isGoogle() bool { return SameURL(p.Issuer, "https://accounts.google.com") }
 
-const maxIssuers = 4
-
-// chooseProvider picks among the issuers that the resource metadata lists.
-func (w *walk) chooseProvider(ctx context.Context, listed []string) (Provider, error) {
-	pinned := slices.IndexFunc(listed, func(issuer string) bool { return namesIssuer(issuer, w.Issuer) })
-	switch {
-	case pinned >= 0 && strings.Contains(pathOf(w.Issuer), url.PathEscape(tenantTemplate)):
-		return w.firstProvider(ctx, listed[pinned])
-	case pinned >= 0 || len(listed) == 0: // one tenant's own document, where the server lists them all
-		return w.firstProvider(ctx, w.Issuer)
-	}
-	return w.firstProvider(ctx, listed[:min(len(listed), maxIssuers)]...)
-}
-
-func (w *walk) firstProvider(ctx context.Context, issuers ...string) (Provider, error) {
-	var firstCause error
-	for _, issuer := range issuers {
-		doc, err := w.findMetadata(ctx, issuer)
-		if err == nil && doc == nil {
-			err = refused("the provider %s publishes no metadata", Redact(issuer)).listing(w.tried())
-		}
-		if err == nil {
-			var p Provider
-			if p, err = w.confirmIssuer(ctx, issuer, doc); err == nil {
-				return p, nil
-			}
-		}
-		if firstCause = cmp.Or(firstCause, err); Is(err, Outage) {
-			return Provider{}, err
-		}
-	}
-	return Provider{}, firstCause
-}
-
 // originProvider serves revision 2025-03-26, where the server's origin is its provider.
 func (w *walk) originProvider(ctx context.Context, unchallenged error) (Provider, error) {
 	origin := Origin(w.URL)
@@ -101,7 +73,7 @@ func (w *walk) originProvider(ctx context.Context, unchallenged error) (Provider
 	case err != nil:
 		return Provider{}, err
 	case doc != nil:
-		return w.confirmIssuer(ctx, origin, doc)
+		return w.accept(ctx, origin, doc)
 	case unchallenged != nil:
 		return Provider{}, unchallenged
 	case w.murky:
@@ -115,7 +87,7 @@ func (w *walk) originProvider(ctx context.Context, unchallenged error) (Provider
 	doc.set("code_challenge_methods_supported", "S256")
 	doc.set(guessed, w.tried())
 	w.note("provider metadata", origin, "none; assuming /authorize, /token and /register")
-	return Provider{Issuer: origin, Metadata: doc}, nil
+	return w.Endpoints.over(Provider{Issuer: origin, Metadata: doc}), nil
 }
 
 // guessed is the metadata field that marks default endpoints, and tells why.
@@ -172,8 +144,10 @@ func (w *walk) confirmIssuer(ctx context.Context, asked string, doc Document) (P
 	case atHome && namesIssuer(asked, w.Issuer):
 		return Provider{Issuer: Canonical(w.Issuer), Metadata: doc}, nil
 	case !namesIssuer(w.Issuer, named):
-		return Provider{}, refused("the server uses the provider %s, but `issuer` is %s; correct `issuer`, and the client that goes with it",
+		e := refused("the server uses the provider %s, but `issuer` is %s; correct `issuer`, and the client that goes with it",
 			Redact(named), Redact(w.Issuer))
+		e.anotherProvider = atHome
+		return Provider{}, e
 	}
 	// Anyone can write the pinned name into a document. Where it sends
 	// credentials away from the issuer, the issuer's own document counts instead.
@@ -187,6 +161,8 @@ func (w *walk) confirmIssuer(ctx context.Context, asked string, doc Document) (P
 		pinned.Metadata = own
 	} else if err != nil && w.Secret { // it may have one, so no secret is risked
 		return Provider{}, err
+	} else if w.Endpoints.Token != "" { // the operator's word counts for more than a stranger's
+		return Provider{}, refused("the metadata of %s is not the issuer's own", Redact(asked))
 	}
 	return pinned, nil
 }
@@ -225,7 +201,7 @@ func (p Provider) CheckLogin(knownClient bool) error {
 	const field = "code_challenge_methods_supported"
 	switch {
 	case p.Metadata.word("authorization_endpoint") == "":
-		return refused("the provider %s has no authorization endpoint; for machine tokens use `grant client_credentials`", Redact(p.Issuer))
+		return refused("the provider %s has no authorization endpoint; set `authorization_endpoint`, or for machine tokens use `grant client_credentials`", Redact(p.Issuer))
 	case p.Metadata.lists(field, "S256"):
 		return nil
 	case len(p.Metadata.List(field)) > 0:

@@ -1,17 +1,19 @@
 package oauth
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"crypto"
 	"encoding/json"
 	"net/http"
 	"net/url"
+	"regexp"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/go-json-experiment/json/jsontext"
-	"github.com/modelcontextprotocol/go-sdk/oauthex"
 )
 
 // The ways in which a client proves itself at the token endpoint.
@@ -61,24 +63,55 @@ func ClientDocument(id, callback string) Document {
 	return doc
 }
 
+// notInNames is what strict providers refuse in a client's name.
+var notInNames = regexp.MustCompile(`[^A-Za-z0-9]+`)
+
 // describe returns the gateway's client metadata, as a public client.
-func describe(callback string, scopes []string) oauthex.ClientRegistrationMetadata {
-	m := oauthex.ClientRegistrationMetadata{
+func describe(callback string, scopes []string) registration {
+	m := registration{
 		ClientName:              "MCP gateway",
 		RedirectURIs:            []string{callback},
-		GrantTypes:              []string{"authorization_code", "refresh_token"},
+		GrantTypes:              grantTypes(true),
 		ResponseTypes:           []string{"code"},
 		TokenEndpointAuthMethod: AuthNone,
 		ApplicationType:         "web",
 		Scope:                   strings.Join(scopes, " "),
 	}
 	if u, err := url.Parse(callback); err == nil {
-		m.ClientName += " at " + u.Host
+		m.ClientName += " at " + strings.Trim(notInNames.ReplaceAllString(u.Hostname(), "-"), "-")
 		if u.Scheme == "http" { // only on loopback, and no web client may have that
 			m.ApplicationType = "native"
 		}
 	}
 	return m
+}
+
+func grantTypes(refresh bool) []string {
+	if refresh {
+		return []string{"authorization_code", "refresh_token"}
+	}
+	return []string{"authorization_code"}
+}
+
+// negotiate sends a registration, and gives way on each field that the provider
+// objects to, but for an authMethod that the operator has chosen. It returns the last reply.
+func (hc *HTTPClient) negotiate(ctx context.Context, endpoint string, ask *registration, authMethod string) (reply Reply, err error) {
+	ctx, cancel := context.WithTimeout(ctx, 2*fetchTimeout) // for all attempts
+	defer cancel()
+	var sent []byte
+	for left := slices.Clone(concessions); ; {
+		ask.TokenEndpointAuthMethod = cmp.Or(authMethod, ask.TokenEndpointAuthMethod)
+		if body, _ := json.Marshal(ask); !bytes.Equal(body, sent) { // it holds only strings
+			sent = body
+			reply, err = hc.fetch(ctx, http.MethodPost, endpoint, string(body), "application/json")
+		}
+		i := objectedTo(left, reply)
+		if i < 0 {
+			return reply, err
+		}
+		left[i].change(ask)
+		left = slices.Delete(left, i, i+1)
+	}
 }
 
 // Register creates a client at the provider: a public one where the provider
@@ -88,68 +121,28 @@ func (hc *HTTPClient) Register(ctx context.Context, p Provider, callback string,
 	if !p.Metadata.lists(authMethods, AuthNone) && (p.Metadata.lists(authMethods, AuthPost) || p.Metadata.lists(authMethods, AuthBasic)) {
 		ask.TokenEndpointAuthMethod = p.SecretMethod()
 	}
-	ask.TokenEndpointAuthMethod = cmp.Or(authMethod, ask.TokenEndpointAuthMethod)
-	if grants := "grant_types_supported"; len(p.Metadata.List(grants)) > 0 && !p.Metadata.lists(grants, "refresh_token") {
-		ask.GrantTypes = ask.GrantTypes[:1]
-	}
-	body, err := json.Marshal(&ask)
-	if err != nil {
-		return Client{}, err
-	}
-	endpoint := p.Metadata.word("registration_endpoint")
-	reply, err := hc.fetch(ctx, http.MethodPost, endpoint, string(body), "application/json")
+	const grants = "grant_types_supported"
+	ask.GrantTypes = grantTypes(len(p.Metadata.List(grants)) == 0 || p.Metadata.lists(grants, "refresh_token"))
+	reply, err := hc.negotiate(ctx, p.Metadata.word("registration_endpoint"), &ask, authMethod)
 	if err != nil {
 		return Client{}, err
 	}
 	doc := parseDocument(reply.Body)
-	if reply.Status == http.StatusBadRequest && len(scopes) > 0 && strings.Contains(strings.ToLower(complaint(doc)), "scope") {
-		return hc.Register(ctx, p, callback, nil, authMethod) // it settles scopes at the login
-	}
 	if !reply.OK() || doc.word("client_id") == "" {
-		return Client{}, registrationError(p, callback, reply, doc)
+		return Client{}, registrationError(p, callback, reply)
 	}
 	c := Client{ID: doc.word("client_id"), Secret: doc.Text("client_secret"), Registration: doc}
 	// A provider that issues a secret wants it back, whatever method it reports.
 	switch c.AuthMethod = strings.ToLower(doc.word("token_endpoint_auth_method")); {
 	case c.Secret == "":
 		c.AuthMethod = AuthNone
-	case c.AuthMethod != AuthPost && c.AuthMethod != AuthBasic:
+	case authMethod != "":
+		c.AuthMethod = authMethod
+	case c.AuthMethod == AuthPost || c.AuthMethod == AuthBasic:
+	case ask.TokenEndpointAuthMethod != AuthNone:
+		c.AuthMethod = ask.TokenEndpointAuthMethod
+	default:
 		c.AuthMethod = p.SecretMethod()
 	}
 	return c, nil
-}
-
-// complaint is what a refusal says, in OAuth's fields or a web framework's.
-func complaint(doc Document) string {
-	return Printable(doc.Text("error") + " " + cmp.Or(doc.Text("error_description"), doc.Text("message"), doc.Text("detail")))
-}
-
-func registrationError(p Provider, callback string, reply Reply, doc Document) error {
-	what := Redact(p.Metadata.word("registration_endpoint")) + " answers with " + reply.Describe()
-	switch said := complaint(doc); {
-	case reply.unavailable():
-		e := outage("registration failed: %s", what)
-		e.RetryAfter = reply.retryAfter()
-		return e
-	case said != "":
-		what += " (" + said + ")"
-	case reply.OK():
-		what += " but no client_id"
-	}
-	if p.Guessed() {
-		e := p.Unconfirmed()
-		e.Message += ". The default " + what
-		return e
-	}
-	e := NeedsClient(p, callback, "the provider refused to register the gateway: "+what)
-	if p.ReadsClientMetadata() {
-		e.Message += ", or try `client_metadata`"
-	}
-	return e
-}
-
-// NeedsClient tells an operator how to do without dynamic registration.
-func NeedsClient(p Provider, callback, because string) *Error {
-	return refused("%s. Have the provider approve a client with exactly the callback URL %s, then set `client_id`, `client_secret` and `issuer %s`",
-		because, callback, Redact(p.Issuer)).fixedBy("client_id", "")
 }

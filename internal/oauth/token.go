@@ -45,7 +45,7 @@ func (hc *HTTPClient) Refresh(ctx context.Context, grant Grant) (Grant, error) {
 
 // Revoke ends the grant at a provider that offers RFC 7009.
 func (hc *HTTPClient) Revoke(ctx context.Context, grant Grant) error {
-	endpoint := grant.Provider.Metadata.word("revocation_endpoint")
+	endpoint := grant.Provider.revocationEndpoint()
 	var failure error = refused("the grant has no token to revoke")
 	for _, kind := range []string{"refresh_token", "access_token"} {
 		token := grant.Reply.word(kind)
@@ -69,6 +69,9 @@ func (hc *HTTPClient) obtain(ctx context.Context, grant Grant, form url.Values, 
 	ctx, cancel := context.WithTimeout(ctx, TokenTimeout)
 	defer cancel()
 	form = maps.Clone(form)
+	for name, value := range hc.TokenParams {
+		form.Set(name, value)
+	}
 	setIf(form, "resource", resource)
 	endpoint := grant.Provider.Metadata.word("token_endpoint")
 	reply, err := hc.post(ctx, endpoint, grant, form)

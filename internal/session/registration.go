@@ -28,6 +28,7 @@ type Registration struct {
 	Client  oauth.Client `json:"client,omitzero"`
 	Scopes  []string     `json:"scopes,omitempty"`
 	Host    string       `json:"host,omitempty"`   // of the token endpoint, if not the issuer's; the client goes nowhere else
+	Method  string       `json:"method,omitempty"` // the token_auth_method setting that it was registered under
 	Doubted time.Time    `json:"doubted,omitzero"` // when a client was last replaced because a login never came back
 	Failing Backoff      `json:"failing,omitzero"`
 
@@ -59,7 +60,9 @@ func (c Connection) registeredClient(ctx context.Context, p oauth.Provider, scop
 		return reg.Client.ID != "" && !reg.Client.Expired(time.Now()) && reg.Host == p.TokenHost()
 	}
 	// A provider may hold a client to the scopes that it registered with.
-	suffices := func(reg *Registration) bool { return alive(reg) && len(oauth.Missing(scopes, reg.Scopes)) == 0 }
+	suffices := func(reg *Registration) bool {
+		return alive(reg) && len(oauth.Missing(scopes, reg.Scopes)) == 0 && reg.Method == c.Server.OAuth.TokenAuthMethod
+	}
 	suspect := func(reg *Registration) bool {
 		return alive(reg) && reg.Client.ID == doubted && time.Since(reg.Doubted) > doubtInterval
 	}
@@ -105,6 +108,7 @@ func (c Connection) register(reg *Registration, p oauth.Provider, scopes []strin
 		return
 	}
 	reg.Client, reg.Scopes, reg.Host, reg.Failing = client, scopes, p.TokenHost(), Backoff{}
+	reg.Method = c.Server.OAuth.TokenAuthMethod
 }
 
 // forgetRegistration drops the stored client if it is still the one that the provider refused.

@@ -31,6 +31,7 @@ type Server struct {
 	GrantType granttype.Type
 
 	OAuth     Settings
+	Headers   Headers
 	Tools     *mcpwire.ToolRules // nil without rules
 	Transport http.RoundTripper  // for MCP requests
 	HTTP      *oauth.HTTPClient  // for OAuth requests
@@ -61,6 +62,7 @@ type Settings struct {
 	Scopes          []string
 	AuthorizeParams map[string]string
 	TokenAuthMethod string
+	Endpoints       oauth.Endpoints
 
 	// Client is the configured client. Its ID is empty if there is none.
 	Client oauth.Client
@@ -132,10 +134,12 @@ func (s *Server) ClientSource(p oauth.Provider) (ClientSource, error) {
 	switch {
 	case s.OAuth.Client.ID != "":
 		return ConfiguredClient, nil
-	case p.ReadsClientMetadata() && (s.OAuth.PreferDocument || !p.Registers()):
+	case p.ReadsClientMetadata() && (s.OAuth.PreferDocument || !p.Registers()), p.Configured() && s.OAuth.PreferDocument:
 		return DocumentClient, nil
 	case p.Registers():
 		return RegisteredClient, nil
+	case p.Configured():
+		return "", oauth.NeedsClient(p, s.CallbackURL, "the provider gives no metadata that says where to register")
 	}
 	return "", oauth.NeedsClient(p, s.CallbackURL, "the provider offers no dynamic registration")
 }
