@@ -3,6 +3,7 @@ package mcpoauth
 import (
 	"encoding/json"
 	"maps"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -12,6 +13,9 @@ import (
 	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/dustin/go-humanize"
+
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/setting"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/upstream"
 )
 
 func init() {
@@ -48,11 +52,11 @@ func parseCaddyfile(helper httpcaddyfile.Helper) (caddyhttp.MiddlewareHandler, e
 		"max_request_body": p.value(func(text string) error {
 			size, err := humanize.ParseBytes(text)
 			if h.MaxRequestBody = int64(size); err != nil || size == 0 {
-				return p.Errf("max_request_body takes a size such as 16MiB, not %q", text)
+				return p.Err("max_request_body takes a size such as 16MiB")
 			}
 			return nil
 		}),
-		"authenticate": func() error {
+		"authenticate": p.foreign(func() error {
 			if p.CountRemainingArgs() > 0 {
 				return p.Err("authenticate takes a block of directives, such as basic_auth or forward_auth")
 			}
@@ -64,7 +68,7 @@ func parseCaddyfile(helper httpcaddyfile.Helper) (caddyhttp.MiddlewareHandler, e
 				return p.Err("authenticate is empty; add basic_auth, forward_auth or another handler")
 			}
 			return nil
-		},
+		}),
 		"authorization_server": func() error {
 			h.AuthorizationServer = new(AuthorizationServer)
 			return p.authorizationServer(h.AuthorizationServer)
@@ -84,16 +88,21 @@ func parseCaddyfile(helper httpcaddyfile.Helper) (caddyhttp.MiddlewareHandler, e
 //		client_secret <secret>
 //		private_key <pem> [<key_id>]
 //		issuer <url>
+//		authorization_endpoint <url>
+//		token_endpoint <url>
+//		revocation_endpoint <url>
 //		client_metadata [<url>]
 //		scopes <scope...>
 //		grant authorization_code|client_credentials
 //		shared <actor...>
 //		allow { <matchers...> }
 //		tools allow|deny <glob...>
+//		pass_headers <name...>
 //		allow_private_hosts <host...>
 //		transport http { ... }
 //		resource <uri>|off
 //		authorize_params <name> <value>
+//		token_params <name> <value>
 //		token_auth_method <method>
 //		callback_issuer <url>
 //	}
@@ -101,39 +110,55 @@ func (p parser) server(s *Server) error {
 	if !p.AllArgs(&s.Name, &s.URL) {
 		return p.Err("server takes a name and a URL, as in `server linear https://mcp.linear.app/mcp`")
 	}
+	if !upstream.ValidName(strings.ToLower(s.Name)) {
+		return p.WrapErr(errServerName)
+	}
 	return p.block(options{
-		"client_id":            p.one(&s.ClientID),
-		"client_secret":        p.one(&s.ClientSecret),
-		"issuer":               p.one(&s.Issuer),
-		"grant":                p.one(&s.GrantType),
-		"resource":             p.one(&s.Resource),
-		"token_auth_method":    p.one(&s.TokenAuthMethod),
-		"callback_issuer":      p.one(&s.CallbackIssuer),
-		"scopes*":              p.list(&s.Scopes),
-		"shared*":              p.list(&s.Shared),
-		"allow_private_hosts*": p.list(&s.AllowPrivateHosts),
-		"authorize_params*":    p.pair(&s.AuthorizeParams),
-		"transport":            p.transport(&s.TransportRaw),
-		"private_key":          p.some(1, &s.PrivateKey, &s.PrivateKeyID),
+		"authorization_endpoint": p.one(&s.AuthorizationEndpoint),
+		"token_endpoint":         p.one(&s.TokenEndpoint),
+		"revocation_endpoint":    p.one(&s.RevocationEndpoint),
+		"client_id":              p.one(&s.ClientID),
+		"client_secret":          p.one(&s.ClientSecret),
+		"issuer":                 p.one(&s.Issuer),
+		"grant":                  p.one(&s.GrantType),
+		"resource":               p.one(&s.Resource),
+		"token_auth_method":      p.one(&s.TokenAuthMethod),
+		"callback_issuer":        p.one(&s.CallbackIssuer),
+		"scopes*":                p.list(&s.Scopes),
+		"shared*":                p.list(&s.Shared),
+		"allow_private_hosts*":   p.list(&s.AllowPrivateHosts),
+		"authorize_params*":      p.pair(&s.AuthorizeParams),
+		"token_params*":          p.pair(&s.TokenParams),
+		"pass_headers*":          p.list(&s.PassHeaders),
+		"transport":              p.transport(&s.TransportRaw),
+		"private_key":            p.some(1, &s.PrivateKey, &s.PrivateKeyID),
 		"client_metadata": func() error {
 			s.ClientMetadata = true
 			return p.some(0, &s.ClientMetadataURL)()
 		},
-		"allow*": func() error {
+		"allow*": p.foreign(func() error {
 			set, err := caddyhttp.ParseCaddyfileNestedMatcherSet(p.Dispenser)
 			s.AllowRaw = append(s.AllowRaw, set)
 			return err
-		},
+		}),
 		"tools*": func() error {
 			p.NextArg()
 			globs := map[string]*[]string{"allow": &s.AllowTools, "deny": &s.DenyTools}[strings.ToLower(p.Val())]
 			if globs == nil || p.CountRemainingArgs() == 0 {
 				return p.Err("tools takes allow or deny, then globs, as in `tools deny delete_*`")
 			}
-			return p.list(globs)()
+			line := p.RemainingArgs()
+			if slices.ContainsFunc(line[:len(line)-1], ruleWord.MatchString) {
+				return p.Err("tools takes one rule to a line; write `tools allow` and `tools deny` on lines of their own")
+			}
+			*globs = append(*globs, line...)
+			return nil
 		},
 	})
 }
+
+// ruleWord starts a second rule, as in `tools allow * except delete_*`. Read as a glob, it would allow what follows.
+var ruleWord = regexp.MustCompile(`(?i)^(tools|allow|deny|except|exclude|not|but)[:,]?$`)
 
 // authorizationServer reads:
 //
@@ -151,7 +176,7 @@ func (p parser) authorizationServer(a *AuthorizationServer) error {
 		"token_lifetime": p.value(func(text string) error {
 			lifetime, err := caddy.ParseDuration(text)
 			if a.TokenLifetime = caddy.Duration(lifetime); err != nil || lifetime <= 0 {
-				return p.Errf("token_lifetime takes a duration such as 15m, not %q", text)
+				return p.Err("token_lifetime takes a duration such as 15m")
 			}
 			return nil
 		}),
@@ -176,11 +201,12 @@ func (p parser) block(known options) error {
 			read = known[name]
 		}
 		switch {
-		case strings.HasPrefix(name, "header") || name == "request_header" || name == "authorization" || name == "bearer_token":
+		case name == "{":
+			return p.Err("the option before this { takes no block; put its values on its own line")
+		case fixedCredential.MatchString(name):
 			return p.Errf("%s is not supported: OAuth is the only credential, and no fixed header goes beside it", name)
 		case read == nil:
-			names := strings.ReplaceAll(strings.Join(slices.Sorted(maps.Keys(known)), ", "), "*", "")
-			return p.Errf("unknown option %.30q; the options here are %s", name, names)
+			return p.unknown(known)
 		case seen[name] && known[name] != nil:
 			return p.Errf("%s is set twice; keep one", name)
 		}
@@ -190,6 +216,29 @@ func (p parser) block(known options) error {
 		}
 	}
 	return nil
+}
+
+var fixedCredential = regexp.MustCompile(`^(headers?(_up|_down)?|request_header|authorization|bearer_token)$`)
+
+// unknown quotes a word only if it stands like an option. Alone on its line, it may be a secret.
+func (p parser) unknown(known options) error {
+	names := strings.ReplaceAll(strings.Join(slices.Sorted(maps.Keys(known)), ", "), "*", "")
+	if name := p.Val(); setting.IsName(name) && p.CountRemainingArgs() > 0 {
+		return p.Errf("unknown option %q; the options here are %s", name, names)
+	}
+	return p.Errf("unknown option; if this is a value, put it on the same line as its option. The options here are %s", names)
+}
+
+// foreign is for an option that Caddy or another module reads. Their errors do quote values.
+func (p parser) foreign(read func() error) func() error {
+	return func() error {
+		lookahead := *p.Dispenser
+		var text strings.Builder
+		for _, token := range lookahead.NextSegment() {
+			text.WriteString(token.Text + "\n")
+		}
+		return setting.Conceal(read(), text.String())
+	}
 }
 
 // some reads from least values up to one for each target.
@@ -236,7 +285,7 @@ func (p parser) pair(target *map[string]string) func() error {
 			return err
 		}
 		if _, twice := (*target)[key]; twice {
-			return p.Errf("%s sets %s twice; keep one", name, key)
+			return p.Errf("%s sets the same name twice; keep one", name)
 		}
 		if *target == nil {
 			*target = map[string]string{}
@@ -251,7 +300,7 @@ func (p parser) transport(target *json.RawMessage) func() error {
 }
 
 func (p parser) module(namespace, inlineKey string, target *json.RawMessage) func() error {
-	return func() error {
+	return p.foreign(func() error {
 		if option := p.Val(); !p.NextArg() {
 			return p.Errf("%s needs the name of a module", option)
 		}
@@ -261,5 +310,5 @@ func (p parser) module(namespace, inlineKey string, target *json.RawMessage) fun
 			*target = caddyconfig.JSONModuleObject(module, inlineKey, name, nil)
 		}
 		return err
-	}
+	})
 }

@@ -82,6 +82,8 @@ func handlersIn(config json.RawMessage) (found []*Handler, err error) {
 		_ = json.Unmarshal(config, &children) // anything else has none
 	}
 	if string(object["handler"]) == `"mcp_oauth"` {
+		delete(object, "handler")
+		config, _ = json.Marshal(object) // it came from JSON
 		h := new(Handler)
 		return []*Handler{h}, json.Unmarshal(config, h)
 	}

@@ -61,7 +61,7 @@ func (a *AuthorizationServer) loadDirectory(ctx caddy.Context) (*authserver.Dire
 	}
 	client, err := transport.NewClient(ctx, a.TransportRaw, trusted)
 	if err != nil {
-		return nil, err
+		return nil, setting.Conceal(err, a.TransportRaw)
 	}
 	a.TransportRaw = nil // trace logs print exported fields, and a proxy's URL may hold a password
 	if err := setting.ExpandValues("client_document", a.ClientDocuments); err != nil {
@@ -69,7 +69,7 @@ func (a *AuthorizationServer) loadDirectory(ctx caddy.Context) (*authserver.Dire
 	}
 	clients, err := authserver.NewDirectory(client, a.ClientDocuments)
 	if err != nil {
-		return nil, fmt.Errorf("client_document: %w", err)
+		return nil, fmt.Errorf("client_document: %w", setting.Conceal(err, fmt.Sprint(a.ClientDocuments)))
 	}
 	return clients, nil
 }

@@ -1,6 +1,7 @@
 package mcpoauth
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -42,6 +43,11 @@ type Server struct {
 	// The only provider that this server may use.
 	Issuer string `json:"issuer,omitempty"`
 
+	// The provider's endpoints, where its metadata is missing or wrong. They need issuer.
+	AuthorizationEndpoint string `json:"authorization_endpoint,omitempty"`
+	TokenEndpoint         string `json:"token_endpoint,omitempty"`
+	RevocationEndpoint    string `json:"revocation_endpoint,omitempty"`
+
 	// Prefer a client ID metadata document to registration: the gateway's own,
 	// or the one at client_metadata_url.
 	ClientMetadata    bool   `json:"client_metadata,omitempty"`
@@ -66,8 +72,12 @@ type Server struct {
 	AllowTools []string `json:"allow_tools,omitempty"`
 	DenyTools  []string `json:"deny_tools,omitempty"`
 
+	// Further headers of the caller's to pass. X-MCP-* passes by default.
+	// Credentials, and what identity or rules read, never do.
+	PassHeaders []string `json:"pass_headers,omitempty"`
+
 	// Private hosts that discovery may lead to: names, *.suffix, addresses or
-	// CIDR ranges. The hosts of url and issuer are always allowed.
+	// CIDR ranges. The hosts of url, issuer and the endpoints are always allowed.
 	AllowPrivateHosts []string `json:"allow_private_hosts,omitempty"`
 
 	// reverse_proxy's http transport, for MCP and OAuth requests alike.
@@ -80,6 +90,9 @@ type Server struct {
 	// Further parameters for the authorization request, such as audience.
 	AuthorizeParams map[string]string `json:"authorize_params,omitempty"`
 
+	// Further parameters for token requests, such as audience.
+	TokenParams map[string]string `json:"token_params,omitempty"`
+
 	// "none", "client_secret_post" or "client_secret_basic".
 	// Default: chosen from the provider's metadata.
 	TokenAuthMethod string `json:"token_auth_method,omitempty"`
@@ -88,34 +101,48 @@ type Server struct {
 	CallbackIssuer string `json:"callback_issuer,omitempty"`
 }
 
+var errServerName = errors.New("the name must be 1 to 64 letters, digits, dots, hyphens or underscores, as in `server NAME URL`")
+
+// UnmarshalJSON is Caddy's strict decoding, with errors that quote no secret.
+func (h *Handler) UnmarshalJSON(config []byte) error {
+	type fields Handler // without this method
+	return setting.Conceal(caddy.StrictUnmarshalJSON(config, (*fields)(h)), config)
+}
+
 // provision checks the settings, and returns the server in its running form.
 //
 // Caddy's trace log prints a handler's exported fields, so this also clears
 // those that may hold a secret.
 func (s *Server) provision(ctx caddy.Context) (*upstream.Server, error) {
 	if s.Name = strings.ToLower(s.Name); !upstream.ValidName(s.Name) {
-		return nil, errors.New("the name must be 1 to 64 letters, digits, dots, hyphens or underscores, as in `server NAME URL`")
+		return nil, errServerName
 	}
 	if err := s.expandSettings(); err != nil {
 		return nil, err
 	}
 	running := &upstream.Server{Name: s.Name}
-	for _, step := range []func(*upstream.Server) error{s.provisionURLs, s.provisionGrantType, s.provisionOAuth} {
+	for _, step := range []func(*upstream.Server) error{s.provisionURLs, s.provisionGrantType, s.provisionOAuth, s.provisionTools} {
 		if err := step(running); err != nil {
 			return nil, err
 		}
 	}
-	if s.AllowTools != nil || s.DenyTools != nil {
-		running.Tools = mcpwire.NewToolRules(s.AllowTools, s.DenyTools)
-	}
-	trusted := s.AllowPrivateHosts
-	if issuer, err := url.Parse(s.Issuer); err == nil && s.Issuer != "" {
-		trusted = append(slices.Clip(trusted), issuer.Hostname())
-	}
 	var err error
-	running.Transport, running.HTTP, err = transport.ForServer(ctx, s.TransportRaw, running.Endpoint, trusted)
-	s.URL, s.ClientSecret, s.PrivateKey, s.TransportRaw = running.URL, "", "", nil
-	return running, err
+	if running.Headers, err = upstream.ParseHeaders(s.PassHeaders); err != nil {
+		return nil, fmt.Errorf("pass_headers: %w", err)
+	}
+	trusted := slices.Clip(s.AllowPrivateHosts)
+	for _, address := range []string{s.Issuer, s.AuthorizationEndpoint, s.TokenEndpoint, s.RevocationEndpoint} {
+		if u, err := oauth.ParseURL(address); err == nil {
+			trusted = append(trusted, u.Hostname())
+		}
+	}
+	if running.Transport, running.HTTP, err = transport.ForServer(ctx, s.TransportRaw, running.Endpoint, trusted); err != nil {
+		return nil, setting.Conceal(err, s.TransportRaw)
+	}
+	running.HTTP.TokenParams = s.TokenParams
+	s.URL, s.ClientSecret, s.PrivateKey, s.TransportRaw, s.TokenParams = running.URL, "", "", nil, nil
+	s.TokenEndpoint, s.RevocationEndpoint = oauth.Redact(s.TokenEndpoint), oauth.Redact(s.RevocationEndpoint)
+	return running, nil
 }
 
 func (s *Server) expandSettings() (err error) {
@@ -123,30 +150,52 @@ func (s *Server) expandSettings() (err error) {
 		"the URL": &s.URL, "client_id": &s.ClientID, "client_secret": &s.ClientSecret, "private_key": &s.PrivateKey,
 		"private_key's key ID": &s.PrivateKeyID, "issuer": &s.Issuer, "client_metadata": &s.ClientMetadataURL,
 		"resource": &s.Resource, "callback_issuer": &s.CallbackIssuer,
+		"authorization_endpoint": &s.AuthorizationEndpoint, "token_endpoint": &s.TokenEndpoint, "revocation_endpoint": &s.RevocationEndpoint,
 	} {
 		if err := setting.Expand(name, value); err != nil {
 			return err
 		}
 	}
+	for _, glob := range s.DenyTools { // "drop all" may be two globs, or the name of one tool
+		if words := strings.Fields(glob); len(words) > 1 && !strings.ContainsAny(glob, ",{") {
+			s.DenyTools = append(s.DenyTools, strings.Join(words, "?"))
+		}
+	}
 	for name, values := range map[string]*[]string{
 		"scopes": &s.Scopes, "allow_private_hosts": &s.AllowPrivateHosts, "tools allow": &s.AllowTools, "tools deny": &s.DenyTools,
+		"pass_headers": &s.PassHeaders, "shared": &s.Shared,
 	} {
-		given := *values != nil
-		if *values, err = setting.ExpandList(name, *values); err != nil {
+		given, expand := *values != nil, setting.ExpandList
+		if name == "shared" {
+			expand = setting.ExpandActors
+		}
+		if *values, err = expand(name, *values); err != nil {
 			return err
 		}
 		if given && *values == nil {
 			return fmt.Errorf("%s: the list is empty; add an entry or remove the setting", name)
 		}
 	}
-	for i := range s.Shared {
-		s.Shared[i] = strings.TrimSuffix(s.Shared[i], ",") // a comma within may be part of a name
-		if err := setting.Expand("shared", &s.Shared[i]); err != nil {
-			return err
+	s.GrantType, s.TokenAuthMethod = strings.ToLower(s.GrantType), strings.ToLower(s.TokenAuthMethod)
+	return cmp.Or(setting.ExpandValues("authorize_params", s.AuthorizeParams), setting.ExpandValues("token_params", s.TokenParams))
+}
+
+func (s *Server) provisionTools(running *upstream.Server) error {
+	for name, globs := range map[string][]string{"tools allow": s.AllowTools, "tools deny": s.DenyTools} {
+		if err := mcpwire.CheckGlobs(globs); err != nil {
+			return fmt.Errorf("%s: %w", name, err)
+		}
+		if prefix := "mcp__" + s.Name + "__"; slices.ContainsFunc(globs, func(glob string) bool { return strings.HasPrefix(glob, prefix) }) {
+			return fmt.Errorf("%s: remove %s, which a client adds to a tool's name and the server does not", name, prefix)
 		}
 	}
-	s.GrantType, s.TokenAuthMethod = strings.ToLower(s.GrantType), strings.ToLower(s.TokenAuthMethod)
-	return setting.ExpandValues("authorize_params", s.AuthorizeParams)
+	if len(s.AllowTools) > 1 && slices.Contains(s.AllowTools, "*") {
+		return errors.New("tools allow: a lone * allows every tool, whatever stands beside it; remove the * or the other globs")
+	}
+	if s.AllowTools != nil || s.DenyTools != nil {
+		running.Tools = mcpwire.NewToolRules(s.AllowTools, s.DenyTools)
+	}
+	return nil
 }
 
 func (s *Server) provisionURLs(running *upstream.Server) (err error) {
@@ -163,7 +212,10 @@ func (s *Server) provisionURLs(running *upstream.Server) (err error) {
 		return errors.New("issuer is the provider's identifier, not its metadata URL; `caddy mcp-oauth check URL` prints it")
 	}
 	running.URL = oauth.Redact(s.URL)
-	for name, value := range map[string]string{"issuer": s.Issuer, "client_metadata": s.ClientMetadataURL} {
+	for name, value := range map[string]string{
+		"issuer": s.Issuer, "client_metadata": s.ClientMetadataURL,
+		"authorization_endpoint": s.AuthorizationEndpoint, "token_endpoint": s.TokenEndpoint, "revocation_endpoint": s.RevocationEndpoint,
+	} {
 		if _, err := oauth.ParseURL(value); value != "" && err != nil {
 			return fmt.Errorf("%s %w", name, err)
 		}
@@ -185,8 +237,6 @@ func (s *Server) provisionGrantType(running *upstream.Server) (err error) {
 	switch personal := running.GrantType.ActsForPerson(); {
 	case !personal && s.Shared != nil:
 		return fmt.Errorf("remove shared: grant %s already gives all callers one token", s.GrantType)
-	case s.Shared != nil && len(s.Shared) == 0:
-		return errors.New("shared needs at least one actor who may connect the account")
 	case !personal || s.Shared != nil:
 		running.Holding, running.Managers = upstream.PerTenant, s.Shared
 	}
@@ -194,7 +244,7 @@ func (s *Server) provisionGrantType(running *upstream.Server) (err error) {
 }
 
 func (s *Server) provisionOAuth(running *upstream.Server) error {
-	if err := s.checkOAuth(); err != nil {
+	if err := cmp.Or(s.checkClient(), s.checkRequests(running.GrantType)); err != nil {
 		return err
 	}
 	client, err := s.configuredClient()
@@ -204,13 +254,17 @@ func (s *Server) provisionOAuth(running *upstream.Server) error {
 	// The digests are stored, so what goes into them must not change.
 	var clientDigest string
 	if !running.GrantType.NeedsLogin() { // a new token needs no person, so a change of these settings may discard the old one
-		clientDigest = seal.Digest(fmt.Sprintf("%q", []any{s.ClientID, s.Scopes, s.Resource}))
+		request := []any{s.ClientID, s.Scopes, s.Resource}
+		if len(s.TokenParams) > 0 || s.TokenEndpoint != "" { // a config without these keeps its digest
+			request = append(request, s.TokenParams, s.TokenEndpoint)
+		}
+		clientDigest = seal.Digest(fmt.Sprintf("%q", request))
 	} else if s.ClientID != "" {
 		clientDigest = seal.Digest(s.ClientID)
 	}
 	running.OAuth = upstream.Settings{
 		Issuer: s.Issuer, CallbackIssuer: s.CallbackIssuer, Resource: s.Resource, Scopes: s.Scopes,
-		AuthorizeParams: s.AuthorizeParams, TokenAuthMethod: s.TokenAuthMethod,
+		AuthorizeParams: s.AuthorizeParams, TokenAuthMethod: s.TokenAuthMethod, Endpoints: s.endpoints(),
 		PreferDocument: s.ClientMetadata, ClientMetadataURL: s.ClientMetadataURL,
 		Client: client, ClientDigest: clientDigest,
 		CredentialsDigest: seal.Digest(fmt.Sprintf("%q", []string{s.Issuer, clientDigest, s.ClientSecret, s.PrivateKey, s.PrivateKeyID, s.TokenAuthMethod})),
@@ -218,9 +272,14 @@ func (s *Server) provisionOAuth(running *upstream.Server) error {
 	return nil
 }
 
-func (s *Server) checkOAuth() error {
+func (s *Server) endpoints() oauth.Endpoints {
+	return oauth.Endpoints{Authorization: s.AuthorizationEndpoint, Token: s.TokenEndpoint, Revocation: s.RevocationEndpoint}
+}
+
+// checkClient refuses settings of the client that contradict each other, or of which one could not apply.
+func (s *Server) checkClient() error {
 	s.ClientMetadata = s.ClientMetadata || s.ClientMetadataURL != ""
-	hasSecret, hasKey := s.ClientSecret != "", s.PrivateKey != ""
+	hasSecret, hasKey, method := s.ClientSecret != "", s.PrivateKey != "", s.TokenAuthMethod
 	switch {
 	case s.ClientID != "" && s.Issuer == "":
 		return errors.New("client_id needs issuer, so that the client is never offered to another provider; `caddy mcp-oauth check URL` prints it")
@@ -228,20 +287,42 @@ func (s *Server) checkOAuth() error {
 		return errors.New("client_secret and private_key need client_id")
 	case hasSecret && hasKey:
 		return errors.New("set client_secret or private_key, not both")
+	case s.PrivateKeyID != "" && !hasKey:
+		return errors.New("private_key_id needs private_key")
 	case s.ClientID != "" && s.ClientMetadata:
 		return errors.New("set client_id or client_metadata, not both")
-	case !slices.Contains([]string{"", oauth.AuthNone, oauth.AuthPost, oauth.AuthBasic}, s.TokenAuthMethod):
-		return fmt.Errorf("token_auth_method must be none, client_secret_post or client_secret_basic, not %q", s.TokenAuthMethod)
-	case hasKey && s.TokenAuthMethod != "":
+	case !slices.Contains([]string{"", oauth.AuthNone, oauth.AuthPost, oauth.AuthBasic}, method):
+		return errors.New("token_auth_method must be none, client_secret_post or client_secret_basic")
+	case hasKey && method != "":
 		return errors.New("remove token_auth_method: private_key already sets it")
+	case hasSecret && method == oauth.AuthNone:
+		return errors.New("token_auth_method none would never send client_secret; remove one of them")
+	case s.ClientID != "" && !hasSecret && method == oauth.AuthPost: // some providers do want Basic with an empty secret
+		return errors.New("token_auth_method client_secret_post needs client_secret")
+	case s.ClientMetadata && method != "" && method != oauth.AuthNone:
+		return errors.New("remove token_auth_method: a client_metadata client has no secret to send")
 	}
-	for name := range s.AuthorizeParams {
-		if name == "scope" || name == "resource" {
-			return fmt.Errorf("authorize_params cannot set %s; use the `scopes` or `resource` setting", name)
-		}
-		if slices.Contains(oauth.ReservedParams, strings.ToLower(name)) {
-			return fmt.Errorf("authorize_params cannot set %s; the gateway does", name)
-		}
+	return nil
+}
+
+// checkRequests refuses settings for requests that the gateway would never make, or could not send.
+func (s *Server) checkRequests(grant granttype.Type) error {
+	switch {
+	case s.Issuer == "" && s.endpoints() != oauth.Endpoints{}:
+		return errors.New("authorization_endpoint, token_endpoint and revocation_endpoint need issuer, which says whose they are")
+	case grant.NeedsLogin():
+	case len(s.AuthorizeParams) > 0:
+		return fmt.Errorf("grant %s makes no authorization request; replace authorize_params with token_params", s.GrantType)
+	case s.AuthorizationEndpoint != "":
+		return fmt.Errorf("remove authorization_endpoint: grant %s makes no authorization request", s.GrantType)
+	case s.CallbackIssuer != "":
+		return fmt.Errorf("remove callback_issuer: grant %s has no callback", s.GrantType)
+	}
+	if err := oauth.CheckAuthorizeParams(s.AuthorizeParams); err != nil {
+		return fmt.Errorf("authorize_params %w", err)
+	}
+	if err := oauth.CheckTokenParams(s.TokenParams); err != nil {
+		return fmt.Errorf("token_params %w", err)
 	}
 	return nil
 }
@@ -265,10 +346,10 @@ func (s *Server) loadRule(ctx caddy.Context) (*access.Rule, error) {
 	if s.AllowRaw == nil {
 		return nil, nil
 	}
-	if len(s.AllowRaw) == 0 || slices.ContainsFunc(s.AllowRaw, func(set caddy.ModuleMap) bool { return len(set) == 0 }) {
-		return nil, errors.New("it is empty; add a matcher, or remove it to allow everyone")
-	}
 	config, err := json.Marshal(s.AllowRaw) // before loading clears it
+	if err == nil {
+		err = setting.CheckMatchers(config)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -277,5 +358,22 @@ func (s *Server) loadRule(ctx caddy.Context) (*access.Rule, error) {
 	if err == nil {
 		err = matchers.FromInterface(sets)
 	}
-	return access.NewRule(s.Name, matchers, config), err
+	return access.NewRule(s.Name, matchers, config), setting.Conceal(err, config)
+}
+
+// withholdHeaders keeps from every server the headers that say who is calling.
+// It takes the JSON of authenticate.
+func (h *Handler) withholdHeaders(authenticate []byte) error {
+	private := upstream.HeadersNamedIn(authenticate)
+	for _, rule := range h.rules {
+		private = append(private, rule.Headers()...)
+	}
+	slices.Sort(private)
+	private = slices.Compact(private)
+	for _, s := range h.catalog.Servers {
+		if err := s.Headers.Withhold(h.identityHeaders, private); err != nil {
+			return fmt.Errorf("server %s: pass_headers: %w", s.Name, err)
+		}
+	}
+	return nil
 }

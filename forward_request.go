@@ -3,8 +3,6 @@ package mcpoauth
 import (
 	"context"
 	"net/http"
-	"slices"
-	"strings"
 	"time"
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
@@ -59,22 +57,18 @@ func (x *mcpCall) prepare(ctx context.Context) (err error) {
 
 var userAgent = []string{oauth.UserAgent}
 
-// upstreamHeader copies the few headers that may leave. No credential or identity is among them.
+// selectHeaders copies the few headers that may leave. No credential or identity is among
+// them. It comes before authenticate, so that what a handler there sets can be told apart.
+func (x *mcpCall) selectHeaders() { x.out.header = x.conn.Server.Headers.Select(x.r.Header) }
+
+// upstreamHeader finishes what selectHeaders began.
 func (x *mcpCall) upstreamHeader() http.Header {
-	h := make(http.Header, 8)
-	for name, values := range x.r.Header {
-		switch name {
-		case "Accept", "Accept-Language", "Content-Type", "Content-Encoding", "Last-Event-Id", "Traceparent", "Tracestate":
-			h[name] = values
-		case "Accept-Encoding":
-			if !x.inspectsReply() {
-				h[name] = values
-			}
-		default:
-			if strings.HasPrefix(name, "Mcp-") && !slices.Contains(x.h.identityHeaders, name) {
-				h[name] = values
-			}
-		}
+	h := x.out.header
+	if len(x.h.Authenticate) > 0 && x.token == nil {
+		x.conn.Server.Headers.DropChanged(h, x.r.Header)
+	}
+	if h["Accept-Encoding"] != nil && x.inspectsReply() {
+		delete(h, "Accept-Encoding")
 	}
 	h["User-Agent"] = userAgent
 	return h

@@ -44,12 +44,16 @@ func TestCheckPrintsABlockThatWorks(t *testing.T) {
 			b.callsItself(b.u.URL, b.u.URL)
 			b.providerSays("registration_endpoint", nil, "client_id_metadata_document_supported", nil)
 			b.p.AddClient(testbed.Client{ID: "static", Secret: "hush", RedirectURIs: []string{b.callback()}})
-			b.g.env = []string{"DEMO_URL=" + b.url, "DEMO_CLIENT_ID=static", "DEMO_CLIENT_SECRET=hush"}
+			b.g.env = []string{"DEMO_URL_FILE=" + b.g.write("url", b.url), "DEMO_CLIENT_ID=static", "DEMO_CLIENT_SECRET_FILE=" + b.g.write("secret", "hush")}
 		}, []string{"cannot work yet", "resource metadata describes", "names another issuer", "no dynamic registration"}},
 		{"a provider that nothing points to", false, func(b *quirkBed) {
 			noResourceMetadata(b)
 			b.g.env = []string{"DEMO_ISSUER=" + b.p.Issuer}
 		}, []string{"nothing says which provider"}},
+		{"a listed provider that publishes nothing", false, func(b *quirkBed) {
+			b.resourceSays("authorization_servers", []string{b.u.URL + "/oauth"})
+			b.g.env = []string{"DEMO_ISSUER=" + b.p.Issuer}
+		}, []string{"publishes no metadata", "`token_endpoint`"}},
 		{"a private host", false, func(b *quirkBed) {
 			provider, _ := privateHost(b.t, proxyTo(b.p.URL))
 			b.providerSays("token_endpoint", provider+testbed.TokenPath)
@@ -65,6 +69,19 @@ func TestCheckPrintsABlockThatWorks(t *testing.T) {
 			b.works()
 		})
 	}
+}
+
+func TestCheckAdvisesTheEndpoints(t *testing.T) {
+	t.Parallel()
+	b := checkBed(t)
+	b.p.Intercept("/.well-known/*", notThere)
+	b.preregister("hush", "")
+	config := func() string {
+		return b.g.write("Caddyfile", b.g.caddyfile("server demo "+b.url+" {\n"+b.settings+"}"))
+	}
+	assert.Contains(t, b.runCheck(false, "--config", config()), "authorization_endpoint {env.DEMO_AUTHORIZATION_ENDPOINT}", "token_endpoint {env.DEMO_TOKEN_ENDPOINT}")
+	b.setEndpoints()
+	assert.Contains(t, b.runCheck(true, "--config", config()), "the configured endpoints count")
 }
 
 func TestCheckNeverSuggestsAStrangersPlaceholder(t *testing.T) {

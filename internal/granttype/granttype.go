@@ -52,7 +52,7 @@ var byName = map[string]func(Settings) (Type, error){
 func New(name string, settings Settings) (Type, error) {
 	newType := byName[cmp.Or(name, "authorization_code")]
 	if newType == nil {
-		return nil, fmt.Errorf("grant must be %s, not %q", strings.Join(slices.Sorted(maps.Keys(byName)), " or "), name)
+		return nil, fmt.Errorf("grant must be %s", strings.Join(slices.Sorted(maps.Keys(byName)), " or "))
 	}
 	return newType(settings)
 }

@@ -15,19 +15,7 @@ type ToolRules struct{ allow, deny *regexp.Regexp }
 // NewToolRules compiles globs, in which * and ? match any characters. With no
 // allow globs, every tool that is not denied is allowed.
 func NewToolRules(allow, deny []string) *ToolRules {
-	// A server may look a name up loosely, so a denial covers every letter case.
-	return &ToolRules{compileGlobs("s", allow), compileGlobs("si", deny)}
-}
-
-func compileGlobs(flags string, globs []string) *regexp.Regexp {
-	if len(globs) == 0 {
-		return nil
-	}
-	patterns := make([]string, len(globs))
-	for i, glob := range globs {
-		patterns[i] = strings.NewReplacer(`\*`, ".*", `\?`, ".").Replace(regexp.QuoteMeta(strings.ToValidUTF8(glob, "?")))
-	}
-	return regexp.MustCompile("^(?" + flags + ":" + strings.Join(patterns, "|") + ")$")
+	return &ToolRules{compileGlobs(allow, false), compileGlobs(deny, true)}
 }
 
 const maxToolName = 1024
