@@ -64,10 +64,11 @@ testbed_pid=$!
 read -r MCP_SERVER_URL provider port <"$work/addresses"
 
 password=$("$work/caddy" mcp-oauth keygen)
-ALICE_PASSWORD_HASH=$("$work/caddy" hash-password --plaintext "$password")
-MCP_OAUTH_KEY=$("$work/caddy" mcp-oauth keygen)
+ALICE_PASSWORD_HASH_FILE=$work/alice.hash MCP_OAUTH_KEY_FILE=$work/mcp-oauth.keys
+"$work/caddy" hash-password --plaintext "$password" >"$ALICE_PASSWORD_HASH_FILE"
+"$work/caddy" mcp-oauth keygen >"$MCP_OAUTH_KEY_FILE"
 PUBLIC_URL=http://127.0.0.1:$port
-export ALICE_PASSWORD_HASH MCP_OAUTH_KEY MCP_SERVER_URL PUBLIC_URL
+export ALICE_PASSWORD_HASH_FILE MCP_OAUTH_KEY_FILE MCP_SERVER_URL PUBLIC_URL
 printf '{\n\tadmin off\n}\n\nimport "%s"\n' "$PWD/example.Caddyfile" >"$work/Caddyfile"
 start_caddy
 

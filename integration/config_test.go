@@ -19,8 +19,7 @@ import (
 func TestExampleCaddyfile(t *testing.T) {
 	t.Parallel()
 	w := newStoppedWorld(t, testbed.ProviderOptions{}, testbed.UpstreamOptions{})
-	hash := assert.Must(bcrypt.GenerateFromPassword([]byte("secret"), bcrypt.MinCost))
-	w.env = []string{"PUBLIC_URL=" + w.origin, "MCP_OAUTH_KEY=" + w.keys, "ALICE_PASSWORD_HASH=" + string(hash), "MCP_SERVER_URL=" + w.upstream.Endpoint}
+	w.env = append(w.secretFiles(), "PUBLIC_URL="+w.origin, "MCP_SERVER_URL="+w.upstream.Endpoint)
 	w.startWith(string(assert.Must(os.ReadFile("../example.Caddyfile"))))
 	alice := w.person("alice")
 	answers(t, assert.Must(alice.Get(connectDemo)), http.StatusUnauthorized)

@@ -28,9 +28,9 @@ func TestMultiTenantExample(t *testing.T) {
 	w := newStoppedWorld(t, testbed.ProviderOptions{}, testbed.UpstreamOptions{})
 	w.provider.AddClient(testbed.Client{ID: "product", Secret: "s"})
 	w.env = []string{
-		"SITE_ADDRESS=" + w.origin, "PUBLIC_URL=" + w.origin, "MCP_OAUTH_KEY=" + w.keys, "APP=" + app.URL,
+		"SITE_ADDRESS=" + w.origin, "PUBLIC_URL=" + w.origin, "MCP_OAUTH_KEY_FILE=" + w.write("keys", w.keys), "APP=" + app.URL,
 		"LINEAR_URL=" + w.upstream.Endpoint, "WIKI_URL=" + w.upstream.Endpoint, "SEARCH_URL=" + w.upstream.Endpoint,
-		"SEARCH_ISSUER=" + w.provider.Issuer, "SEARCH_CLIENT_ID=product", "SEARCH_CLIENT_SECRET=s",
+		"SEARCH_ISSUER=" + w.provider.Issuer, "SEARCH_CLIENT_ID=product", "SEARCH_CLIENT_SECRET_FILE=" + w.write("secret", "s"),
 	}
 	w.upstream.Intercept(testbed.MCPPath, testbed.Interceptor(func(rw http.ResponseWriter, r *http.Request, _ http.Handler) {
 		grant, _ := w.provider.Lookup(strings.TrimPrefix(r.Header.Get("Authorization"), "Bearer "))

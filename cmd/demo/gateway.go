@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/caddyconfig"
@@ -59,12 +60,16 @@ func (g *gateway) load(site []byte, server string) error {
 	}
 	key := make([]byte, 32)
 	rand.Read(key)
+	keyFile, hashFile := filepath.Join(g.dir, "mcp-oauth.keys"), filepath.Join(g.dir, "alice.hash")
+	if err := errors.Join(os.WriteFile(keyFile, base64.StdEncoding.AppendEncode(nil, key), 0o600), os.WriteFile(hashFile, hash, 0o600)); err != nil {
+		return err
+	}
 	for name, value := range map[string]string{
-		"PUBLIC_URL":          g.url,
-		"MCP_OAUTH_KEY":       base64.StdEncoding.EncodeToString(key),
-		"ALICE_PASSWORD_HASH": string(hash),
-		"MCP_SERVER_URL":      server,
-		"XDG_DATA_HOME":       g.dir, // Caddy writes its instance ID here, whatever the storage.
+		"PUBLIC_URL":               g.url,
+		"MCP_OAUTH_KEY_FILE":       keyFile,
+		"ALICE_PASSWORD_HASH_FILE": hashFile,
+		"MCP_SERVER_URL":           server,
+		"XDG_DATA_HOME":            g.dir, // Caddy writes its instance ID here, whatever the storage.
 	} {
 		if err := os.Setenv(name, value); err != nil {
 			return err
