@@ -71,6 +71,7 @@ func (x *mcpCall) admit() (handled bool, err error) {
 	if err := problem.CheckMethod(x.w, x.r, mcpMethods...); err != nil {
 		return false, err
 	}
+	x.selectHeaders()
 	who, handled, err := x.identifyCaller()
 	x.conn = x.h.sessions.Connection(who, x.conn.Target)
 	return handled, err

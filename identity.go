@@ -2,6 +2,7 @@ package mcpoauth
 
 import (
 	"cmp"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
@@ -18,6 +19,7 @@ import (
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/approval"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/setting"
 )
 
 const maxIdentity = 1024
@@ -33,7 +35,7 @@ func (h *Handler) provisionIdentity(ctx caddy.Context) error {
 	h.Actor = cmp.Or(h.Actor, "{http.auth.user.id}")
 	for name, template := range map[string]string{"actor": h.Actor, "tenant": h.Tenant} {
 		if lostItsBraces.MatchString(template) {
-			return fmt.Errorf("%s %s is a fixed word, the same for every caller; write a placeholder in braces, such as {http.request.header.X-User}", name, template)
+			return fmt.Errorf("%s is a fixed word, the same for every caller; write a placeholder in braces, such as {http.request.header.X-User}", name)
 		}
 		for _, match := range readsHeader.FindAllStringSubmatch(strings.ToLower(template), -1) {
 			h.identityHeaders = append(h.identityHeaders, http.CanonicalHeaderKey(match[1]))
@@ -45,8 +47,9 @@ func (h *Handler) provisionIdentity(ctx caddy.Context) error {
 		}
 		h.log.Warn("actor is fixed, so every caller is the same person and uses the same tokens")
 	}
+	config, _ := json.Marshal(h.Authenticate) // before provisioning clears it
 	if err := h.Authenticate.Provision(ctx); err != nil {
-		return fmt.Errorf("authenticate: %w", err)
+		return fmt.Errorf("authenticate: %w", setting.Conceal(err, config))
 	}
 	return nil
 }

@@ -100,10 +100,14 @@ func (h *Handler) Provision(ctx caddy.Context) error {
 		return errors.New("max_request_body must be between 1 byte and 1GiB")
 	}
 	h.bodies = relay.NewReader(cmp.Or(h.MaxRequestBody, relay.DefaultMaxBody))
+	authenticate, _ := json.Marshal(h.Authenticate) // before provisioning clears it
 	for _, step := range []func(caddy.Context) error{h.provisionCatalog, h.provisionAccess, h.provisionIdentity, h.provisionStore} {
 		if err := step(ctx); err != nil {
 			return err
 		}
+	}
+	if err := h.withholdHeaders(authenticate); err != nil {
+		return err
 	}
 	h.sessions = &session.Manager{Store: h.store, Memory: h.node.sessions, Catalog: h.catalog, Tasks: tasks, Log: h.log}
 	if err := h.provisionApprovals(ctx); err != nil {
@@ -138,8 +142,10 @@ func (h *Handler) provisionCatalog(ctx caddy.Context) error {
 		if s == nil {
 			return errors.New("servers: an entry is null")
 		}
-		if servers[i], err = s.provision(ctx); err != nil {
-			return fmt.Errorf("server %s: %w", oauth.Redact(s.Name), err)
+		if servers[i], err = s.provision(ctx); errors.Is(err, errServerName) { // it may be a misplaced secret
+			return fmt.Errorf("servers: entry %d: %w", i+1, err)
+		} else if err != nil {
+			return fmt.Errorf("server %s: %w", s.Name, err)
 		}
 	}
 	h.catalog, err = upstream.NewCatalog(public, servers)
@@ -178,7 +184,7 @@ func (h *Handler) provisionStore(ctx caddy.Context) error {
 			storage, err = module.(caddy.StorageConverter).CertMagicStorage()
 		}
 		if err != nil {
-			return fmt.Errorf("storage: %w", err)
+			return fmt.Errorf("storage: %w", setting.Conceal(err, config))
 		}
 	}
 	if h.node, err = useNode(nodeKey{identifyStorage(storage, config), h.catalog.PublicURL}); err != nil {

@@ -25,11 +25,11 @@ import (
 func TestKeyRotationUnderTraffic(t *testing.T) {
 	t.Parallel()
 	w := newStoppedWorld(t, testbed.ProviderOptions{}, testbed.UpstreamOptions{})
-	w.env = []string{"ALICE_PASSWORD_HASH=" + string(assert.Must(bcrypt.GenerateFromPassword([]byte("password"), bcrypt.MinCost)))}
+	hash := w.write("hash", string(assert.Must(bcrypt.GenerateFromPassword([]byte("password"), bcrypt.MinCost))))
 	oldKey, newKey, nodes := w.keys, seal.NewKey(), []*gateway{w.gateway, w.peer()}
 	config := func(g *gateway, keys string) string {
 		return manualExample(t, "file_system", "/mnt/shared/caddy", g.storage+"\ndefault_bind 127.0.0.1", ":8080", strings.TrimPrefix(g.origin, "http://127.0.0.1"),
-			"https://mcp.example.com", g.publicURL, "/etc/caddy/mcp-oauth.keys", g.write("keys", keys+"\n"),
+			"https://mcp.example.com", g.publicURL, "/etc/caddy/mcp-oauth.keys", g.write("keys", keys+"\n"), "/etc/caddy/alice.hash", hash,
 			"https://mcp.linear.app/mcp", w.upstream.Endpoint, "https://mcp.sentry.dev/mcp", w.upstream.Endpoint, "https://mcp.notion.com/mcp", w.upstream.Endpoint)
 	}
 	for _, g := range nodes {

@@ -202,8 +202,12 @@ func (g *gateway) adminCall(method, path, body string, headers ...string) *testb
 }
 
 // load reloads the config, even if it is the same, and returns the admin API's answer.
-func (g *gateway) load(caddyfile string) *testbed.Page {
-	page := g.adminCall(http.MethodPost, "/load", caddyfile, "Content-Type", "text/caddyfile", "Cache-Control", "must-revalidate")
+func (g *gateway) load(config string) *testbed.Page {
+	contentType := "text/caddyfile"
+	if strings.HasPrefix(config, `{"`) {
+		contentType = "application/json"
+	}
+	page := g.adminCall(http.MethodPost, "/load", config, "Content-Type", contentType, "Cache-Control", "must-revalidate")
 	// Caddy closes the old listeners a moment later, and with them any connection that they have just taken.
 	admin := testbed.NewBrowser("http://"+g.admin, "")
 	for _, address := range []string{g.admin, strings.TrimPrefix(g.origin, "http://")} {

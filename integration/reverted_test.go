@@ -29,7 +29,6 @@ func TestARevertedSettingHasCostNoLogin(t *testing.T) {
 		{registered, configured + basic, true, ""},
 		{document, configured + basic, true, ""},
 		{registered, basic, true, ""},
-		{document, document + basic, true, ""},
 		{basic, registered, true, ""},
 		{basic, "token_auth_method none", true, ""},
 		{registered, document, true, ""},

@@ -25,15 +25,15 @@ type Origins struct {
 func NewOrigins(publicURL string, hosts, origins []string) (*Origins, error) {
 	o := &Origins{publicURL: publicURL, own: oauth.Origin(publicURL)}
 	_, ownHost, _ := strings.Cut(o.own, "://")
-	for _, host := range append(hosts, ownHost) {
-		if strings.ContainsAny(host, "/*@") {
-			return nil, fmt.Errorf("allow_hosts: %q is not a host name such as gateway.internal", host)
+	for i, host := range append(hosts, ownHost) {
+		if strings.ContainsAny(host, "/*@|") {
+			return nil, fmt.Errorf("allow_hosts: entry %d is not a host name such as gateway.internal", i+1)
 		}
 		o.hosts = append(o.hosts, hostname(host))
 	}
-	for _, origin := range origins {
+	for i, origin := range origins {
 		if strings.Contains(origin, "*") || !oauth.SameURL(origin, oauth.Origin(origin)) {
-			return nil, fmt.Errorf("allow_origins: %q is not an origin such as https://app.example.com", origin)
+			return nil, fmt.Errorf("allow_origins: entry %d is not an origin such as https://app.example.com", i+1)
 		}
 		o.others = append(o.others, oauth.Origin(origin))
 	}

@@ -51,6 +51,7 @@ func (g *Grant) issuerFits(s *upstream.Server) bool {
 // withClient returns the grant with its own client, or else the configured one.
 func (g *Grant) withClient(s *upstream.Server) oauth.Grant {
 	config, full := &s.OAuth, g.withOwnClient()
+	full.Provider.RevokeAt = config.Endpoints.Revocation
 	switch {
 	case g.ClientDigest != "":
 		full.Client = config.Client

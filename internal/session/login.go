@@ -34,9 +34,6 @@ type Login struct {
 	AddedOffline bool           `json:"added_offline,omitempty"` // only the gateway wanted offline_access
 	Then         jsontext.Value `json:"then,omitzero"`           // as in LoginOptions
 
-	// Earlier has the session's other pending logins, the oldest first.
-	Earlier []Login `json:"earlier,omitempty"`
-
 	Unknown jsontext.Value `json:",embed"`
 }
 
@@ -115,7 +112,7 @@ func (c Connection) storeNewLogin(ctx context.Context, before *Session, options 
 			return err
 		}
 		if !options.Beside {
-			ses.Pending = nil
+			ses.setPending(nil)
 		}
 		ses.addPending(*l)
 		return nil

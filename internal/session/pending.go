@@ -22,16 +22,13 @@ func (ses *Session) pendingLogins() []Login {
 	if ses.Pending == nil {
 		return nil
 	}
-	newest := *ses.Pending
-	newest.Earlier = nil
-	return append(slices.Clone(ses.Pending.Earlier), newest)
+	return append(slices.Clone(ses.AlsoPending), *ses.Pending)
 }
 
 func (ses *Session) setPending(logins []Login) {
-	if ses.Pending = nil; len(logins) > 0 {
-		last := len(logins) - 1
-		ses.Pending = &logins[last]
-		ses.Pending.Earlier = logins[max(0, len(logins)-maxPending):last]
+	ses.Pending, ses.AlsoPending = nil, nil
+	if last := len(logins) - 1; last >= 0 {
+		ses.Pending, ses.AlsoPending = &logins[last], logins[max(0, len(logins)-maxPending):last]
 	}
 }
 
@@ -60,9 +57,10 @@ func take(verify Verify, errorCode string, taken **Login) func(*Session) error {
 				return err
 			}
 			ses.learnFrom(&l, errorCode)
-			if *taken, ses.Pending = &l, nil; errorCode != "" {
-				ses.setPending(slices.Delete(logins, i, i+1))
+			if *taken, logins = &l, slices.Delete(logins, i, i+1); errorCode == "" {
+				logins = nil
 			}
+			ses.setPending(logins)
 			return nil
 		}
 		return ErrUnknownState

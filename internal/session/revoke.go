@@ -57,11 +57,11 @@ func (m *Manager) revokeEach(ses *Session, grants []*Grant) []Revocation {
 
 // revoke does its best, even if the server or the grant's issuer has left the config.
 func (m *Manager) revoke(ses *Session, g *Grant) Revocation {
-	if !g.Provider.Revokes() {
-		return NotOffered
-	}
 	if s := m.Catalog.Server(ses.Server); s != nil && g.revocableAt(s) {
 		return m.revokeAt(s.HTTP, g.withClient(s))
+	}
+	if !g.Provider.Revokes() {
+		return NotOffered
 	}
 	u, err := url.Parse(ses.URL)
 	if err != nil || g.ClientDigest != "" { // a configured client is never stored

@@ -22,8 +22,9 @@ type Session struct {
 	URL         string `json:"url"`
 	ConnectedBy string `json:"connected_by,omitempty"`
 
-	Grant   *Grant `json:"grant,omitempty"`
-	Pending *Login `json:"pending,omitempty"`
+	Grant       *Grant  `json:"grant,omitempty"`
+	Pending     *Login  `json:"pending,omitempty"`
+	AlsoPending []Login `json:"also_pending,omitempty"` // those that began before it, the oldest first
 
 	// Earlier grants, for a disconnect to revoke, and what became of any that it cannot.
 	Replaced  []Replaced `json:"replaced,omitempty"`
@@ -84,7 +85,7 @@ func (ses *Session) Suspected(s *upstream.Server) bool { return ses.Rejecting.un
 // has never had a token and is no longer in use. It reports whether it changed anything.
 func (ses *Session) DropAbandoned(in *record.Record) (changed bool) {
 	if changed = ses.Pending != nil && time.Now().After(ses.Pending.Expires); changed {
-		ses.Pending = nil
+		ses.setPending(nil)
 	}
 	// What a later version has stored, in the session or beside it, may be a credential of another kind.
 	empty := ses.TokenID == "" && ses.Pending == nil && ses.Unknown == nil && len(in.Parts) == 1
