@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"net/http"
 	"strconv"
@@ -53,35 +54,29 @@ func (x *mcpCall) relayReply(resp *http.Response) error {
 	if encoding := first(resp.Header["Content-Encoding"]); (filter || inspect && events) && encoding != "" && encoding != "identity" {
 		return x.badReply(errors.New("the reply is compressed although that was not offered"))
 	}
-	var filtered []byte
-	if filter && !events {
-		var err error
-		if filtered, err = x.filterTools(resp); err != nil {
-			return x.badReply(err)
-		}
-	}
 	x.signSessionID(resp.Header)
-	x.releaseBody()
-	x.copyReplyHeader(resp)
-	x.conn.Server.Requests.Count(resp.StatusCode)
+	x.releaseBody() // first, since the reply may have to wait for that memory
 
 	var err error
+	begun := true
 	switch {
 	case events:
-		err = x.relayEvents(resp, inspect)
+		begun, err = x.relayEvents(resp, inspect)
 	case filter:
-		x.w.Header().Set("Content-Length", strconv.Itoa(len(filtered)))
-		x.w.WriteHeader(resp.StatusCode)
-		_, err = x.w.Write(filtered)
+		begun, err = x.relayToolList(resp)
 	default:
-		x.w.WriteHeader(resp.StatusCode)
+		x.beginReply(resp)
 		var flush func() error
 		if resp.ContentLength < 0 {
 			flush = http.NewResponseController(x.w).Flush
 		}
 		err = relay.Copy(x.w, resp.Body, resp.ContentLength, flush)
 	}
-	if err != nil && x.r.Context().Err() == nil {
+	switch {
+	case err == nil:
+	case !begun:
+		return x.badReply(err)
+	case x.r.Context().Err() == nil:
 		x.h.log.Warn("reply broke off", x.subject().With(zap.String("error", oauth.NetworkCause(err)))...)
 		panic(http.ErrAbortHandler) // or the caller would take a part for the whole
 	}
@@ -97,21 +92,49 @@ func first(values []string) string {
 	return values[0]
 }
 
+// badReply answers in place of a reply that could not be checked.
 func (x *mcpCall) badReply(cause error) error {
+	if _, explained := errors.AsType[*problem.Problem](cause); explained {
+		return cause
+	}
+	if x.r.Context().Err() != nil {
+		return context.Canceled
+	}
 	p := problem.New(http.StatusBadGateway, "The reply from %s cannot be checked, so it is withheld.", x.conn.Server.Name)
+	if errors.Is(cause, relay.ErrTooLarge) || errors.Is(cause, mcpwire.ErrEventTooLarge) {
+		p.Message += fmt.Sprintf(" It is over the limit of %d MiB that tool rules have.", maxToolList>>20)
+	}
 	p.Cause = errors.New(oauth.NetworkCause(cause))
 	return p
 }
 
-func (x *mcpCall) filterTools(resp *http.Response) ([]byte, error) {
-	data, err := io.ReadAll(io.LimitReader(resp.Body, maxToolList+1))
-	switch {
-	case err != nil:
-		return nil, err
-	case len(data) > maxToolList:
-		return nil, errors.New("the tool list is over the limit of 64 MiB")
+// payer names the server by its URL, since several names and gateways may lead to one that stalls.
+func (x *mcpCall) payer() relay.Payer {
+	return relay.Payer{Caller: x.conn.Caller, Server: x.conn.Server.URL}
+}
+
+// relayToolList sends on a reply that is no stream, without the tools that are not allowed.
+func (x *mcpCall) relayToolList(resp *http.Response) (begun bool, err error) {
+	room := relay.NewRoom(x.r.Context(), x.payer(), maxToolList)
+	defer room.Release()
+	list, err := room.ReadAll(resp.Body, resp.ContentLength)
+	if err == nil {
+		list, err = x.conn.Server.Tools.Filter(list)
 	}
-	return x.conn.Server.Tools.Filter(data)
+	if err != nil {
+		return false, err
+	}
+	resp.Header.Set("Content-Length", strconv.Itoa(len(list)))
+	x.beginReply(resp)
+	_, err = x.w.Write(list)
+	return true, err
+}
+
+// beginReply sends the status and headers. After that, it is too late for a refusal.
+func (x *mcpCall) beginReply(resp *http.Response) {
+	x.copyReplyHeader(resp)
+	x.conn.Server.Requests.Count(resp.StatusCode)
+	x.w.WriteHeader(resp.StatusCode)
 }
 
 // copyReplyHeader lets through what describes the body or belongs to MCP:
@@ -142,42 +165,6 @@ func (x *mcpCall) copyReplyHeader(resp *http.Response) {
 				zap.String("server", x.conn.Server.Name), zap.String("location", oauth.Redact(location.String())))
 		}
 	}
-}
-
-// relayEvents streams until either side stops or the connection is disconnected.
-func (x *mcpCall) relayEvents(resp *http.Response, inspect bool) error {
-	var to io.Writer = x.w
-	if inspect {
-		editor := &mcpwire.EventWriter{To: x.w, Edit: x.editEvent, Limit: 16 << 10}
-		if x.conn.Server.Tools != nil {
-			editor.Limit, editor.Strict = maxToolList, true
-		}
-		to = editor
-		delete(x.w.Header(), "Content-Length")
-	}
-	x.w.WriteHeader(resp.StatusCode)
-	stream := &relay.Stream{Body: resp.Body, Terms: x.streamTerms()}
-	x.h.node.streams.Add(stream)
-	defer x.h.node.streams.Remove(stream)
-	flush := http.NewResponseController(x.w).Flush
-	err := flush()
-	if err == nil {
-		err = relay.Copy(to, resp.Body, -1, flush)
-	}
-	if stream.WasCut() {
-		return nil
-	}
-	return err
-}
-
-func (x *mcpCall) editEvent(name string, data []byte) ([]byte, error) {
-	switch {
-	case name == "endpoint":
-		return x.sealMessageURL(string(data))
-	case x.conn.Server.Tools != nil:
-		return x.conn.Server.Tools.Filter(data)
-	}
-	return data, nil
 }
 
 // signSessionID binds a session ID to the caller, where the server cannot tell callers apart.

@@ -30,6 +30,15 @@ func (g *gateway) rawStatus(text string) int {
 	return resp.StatusCode
 }
 
+// beginRaw sends a request, such as "GET /", and never reads the reply.
+func (g *gateway) beginRaw(request, headers, body string) (hangUp func()) {
+	conn := assert.Must(net.Dial("tcp", strings.TrimPrefix(g.origin, "http://")))
+	hangUp = func() { conn.Close() }
+	g.t.Cleanup(hangUp)
+	assert.Must(fmt.Fprintf(conn, "%s HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n%s\r\n\r\n%s", request, len(body), headers, body))
+	return hangUp
+}
+
 func TestRequestLimits(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t, "", "")

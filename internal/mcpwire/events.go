@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"io"
+	"iter"
 )
 
 // EventWriter copies a server-sent event stream and lets Edit change each
@@ -11,7 +12,10 @@ import (
 // client could use it. Comments between events pass at once.
 type EventWriter struct {
 	To   io.Writer
-	Edit func(name string, data []byte) ([]byte, error)
+	Edit func(name string, data []byte) ([]byte, error) // it may shorten data in place
+
+	// Room is where events are held. Without one, they are on the heap.
+	Room Room
 
 	// An event of more than Limit bytes passes unedited. If Strict, or if it is
 	// an endpoint event, it is an error instead.
@@ -23,6 +27,15 @@ type EventWriter struct {
 	afterCR   bool   // a line feed now would complete a CRLF
 	passing   bool   // the current event is over the limit
 	streaming bool   // and the start of the current line has gone out
+}
+
+// Room is memory that is accounted for.
+type Room interface {
+	// Grow returns held with a capacity of at least size.
+	Grow(held []byte, size int) ([]byte, error)
+
+	// Release takes back what Grow has given.
+	Release()
 }
 
 // ErrEventTooLarge ends a stream.
@@ -51,6 +64,7 @@ func (w *EventWriter) Write(p []byte) (int, error) {
 
 var (
 	lineFeed      = []byte("\n")
+	dataPrefix    = []byte("data: ")
 	byteOrderMark = []byte("\uFEFF")
 )
 
@@ -60,8 +74,29 @@ func (w *EventWriter) completeCR() error {
 	if w.afterCR = false; len(w.held) == 0 {
 		return w.send(lineFeed)
 	}
-	w.held = append(w.held, '\n')
+	return w.hold(lineFeed)
+}
+
+func (w *EventWriter) hold(piece []byte) error {
+	size := len(w.held) + len(piece)
+	if w.Strict && size > w.Limit {
+		return ErrEventTooLarge
+	}
+	if w.Room != nil {
+		grown, err := w.Room.Grow(w.held, size)
+		if err != nil {
+			return err
+		}
+		w.held = grown
+	}
+	w.held = append(w.held, piece...)
 	return nil
+}
+
+func (w *EventWriter) release() {
+	if w.held = nil; w.Room != nil {
+		w.Room.Release()
+	}
 }
 
 // lineEnd finds the first CR or LF without looking far beyond it.
@@ -90,7 +125,9 @@ func (w *EventWriter) take(piece []byte, ended bool) error {
 		w.streaming = !ended
 		return w.send(piece)
 	}
-	w.held = append(w.held, piece...)
+	if err := w.hold(piece); err != nil {
+		return err
+	}
 	switch {
 	case w.passing || len(w.held) > w.Limit:
 		w.passing = !blank
@@ -107,60 +144,119 @@ const maxNameLine = 256
 // pass sends on what is held of an event that is too large to edit.
 func (w *EventWriter) pass() error {
 	line := bytes.TrimPrefix(w.held[bytes.LastIndexAny(w.held, "\r\n")+1:], byteOrderMark)
-	if !w.Strict && w.inLine && len(line) < maxNameLine {
+	if w.inLine && len(line) < maxNameLine {
 		return nil
 	}
-	if name, _, _ := fields(w.held); w.Strict || name == "endpoint" || bytes.HasPrefix(line, []byte("event:")) {
+	if nameOf(w.held) == "endpoint" || bytes.HasPrefix(line, []byte("event:")) {
 		return ErrEventTooLarge
 	}
-	held := w.held
-	w.held, w.streaming = nil, w.inLine
-	return w.send(held)
+	defer w.release()
+	w.streaming = w.inLine
+	return w.send(w.held)
 }
 
-func (w *EventWriter) dispatch() error {
-	event := w.held
-	w.held = nil
-	name, data, others := fields(event)
-	if data == nil {
-		return w.send(event)
+// dispatch sends on the event that is held. That may be large, so it is not copied.
+func (w *EventWriter) dispatch() (err error) {
+	defer w.release()
+	event, name := w.held, nameOf(w.held)
+	var before []byte
+	var lines int
+	for f := range fields(event) {
+		if f.is("data") {
+			before, lines = f.value, lines+1
+		}
 	}
-	before := data[0]
-	if len(data) > 1 {
-		before = bytes.Join(data, lineFeed)
+	whole := true
+	switch {
+	case lines == 0:
+		return w.send(event)
+	case lines > 1 && len(event) <= maxCopied:
+		before = appendData(nil, event)
+	case lines > 1:
+		if event, whole = withoutData(event), false; len(event) > maxCopied {
+			return ErrEventTooLarge
+		}
+		before = appendData(w.held[:0], w.held)
 	}
 	after, err := w.Edit(name, before)
 	if err != nil {
 		return err
 	}
-	if !bytes.Equal(before, after) {
-		for line := range bytes.SplitSeq(after, lineFeed) {
-			others = append(others, append([]byte("data: "), line...))
-		}
-		event = append(bytes.Join(others, lineFeed), "\n\n"...)
+	if whole && bytes.Equal(before, after) {
+		return w.send(event)
 	}
-	return w.send(event)
-}
-
-// fields returns an event's name, the values of its data lines, and its other lines.
-func fields(event []byte) (name string, data, others [][]byte) {
-	for line := range bytes.Lines(bytes.TrimPrefix(event, byteOrderMark)) {
-		line = bytes.TrimRight(line, "\r\n")
-		switch field, value, _ := bytes.Cut(line, []byte(":")); {
-		case len(line) == 0:
-		case string(field) == "data":
-			data = append(data, bytes.TrimPrefix(value, []byte(" ")))
-		case string(field) == "event":
-			name = string(bytes.TrimSpace(value))
-			fallthrough
-		default:
-			others = append(others, line)
+	for f := range fields(event) {
+		if !f.is("data") && err == nil {
+			err = w.send(f.line, lineFeed)
 		}
 	}
-	return name, data, others
+	for line := range bytes.SplitSeq(after, lineFeed) {
+		if err == nil {
+			err = w.send(dataPrefix, line, lineFeed)
+		}
+	}
+	if err != nil {
+		return err
+	}
+	return w.send(lineFeed)
 }
 
-func (w *EventWriter) send(p []byte) error {
-	_, err := w.To.Write(p)
-	return err
+// maxCopied is the most of an event that is held twice. The data lines of a larger
+// one are joined in place, and it goes on with the same fields in another layout.
+const maxCopied = 128 << 10
+
+// appendData joins an event's data lines. It may write over the event.
+func appendData(data, event []byte) []byte {
+	for f := range fields(event) {
+		if f.is("data") {
+			data = append(append(data, f.value...), '\n')
+		}
+	}
+	return data[:len(data)-1]
+}
+
+// withoutData copies an event's other lines. It stops once they exceed maxCopied.
+func withoutData(event []byte) (rest []byte) {
+	for f := range fields(event) {
+		if !f.is("data") && len(rest) <= maxCopied {
+			rest = append(append(rest, f.line[:min(len(f.line), maxCopied)]...), '\n')
+		}
+	}
+	return rest
+}
+
+// field is one line of an event.
+type field struct{ line, name, value []byte }
+
+func (f field) is(name string) bool { return string(f.name) == name }
+
+func fields(event []byte) iter.Seq[field] {
+	return func(yield func(field) bool) {
+		for line := range bytes.Lines(bytes.TrimPrefix(event, byteOrderMark)) {
+			line = bytes.TrimRight(line, "\r\n")
+			name, value, _ := bytes.Cut(line, []byte(":"))
+			if len(line) > 0 && !yield(field{line, name, bytes.TrimPrefix(value, []byte(" "))}) {
+				return
+			}
+		}
+	}
+}
+
+func nameOf(event []byte) string {
+	var name []byte
+	for f := range fields(event) {
+		if f.is("event") {
+			name = bytes.TrimSpace(f.value)
+		}
+	}
+	return string(name)
+}
+
+func (w *EventWriter) send(pieces ...[]byte) error {
+	for _, p := range pieces {
+		if _, err := w.To.Write(p); err != nil {
+			return err
+		}
+	}
+	return nil
 }

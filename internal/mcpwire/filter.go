@@ -10,8 +10,10 @@ import (
 // Filter cuts the tools that are not allowed out of a reply, or a batch of
 // replies, and leaves every other byte as it is. An entry without one clear
 // name is cut too. What is not JSON passes unless it may hold a tool list.
+//
+// It works in place, so that a large list needs no more memory than itself.
 func (t *ToolRules) Filter(data []byte) ([]byte, error) {
-	f := filter{reader: newReader(data), rules: t, data: data}
+	f := filter{reader: newReader(data), rules: t, data: data, kept: data[:0]}
 	defer f.close()
 	f.Reset(&f.input, jsontext.AllowDuplicateNames(true), jsontext.AllowInvalidUTF8(true))
 	var err error
@@ -24,7 +26,7 @@ func (t *ToolRules) Filter(data []byte) ([]byte, error) {
 		err = f.end()
 	}
 	switch {
-	case err != nil && toolsKey.Match(data):
+	case err != nil && (f.copied > 0 || toolsKey.Match(data)):
 		return nil, err
 	case err != nil || f.copied == 0:
 		return data, nil
@@ -39,7 +41,7 @@ type filter struct {
 	*reader
 	rules  *ToolRules
 	data   []byte
-	kept   []byte // what stays of data[:copied]
+	kept   []byte // what stays of data[:copied], moved to the front of data
 	copied int64
 }
 

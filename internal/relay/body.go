@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem"
@@ -25,12 +26,12 @@ const (
 // Reader reads a request's body whole before it is sent, since a replay needs it again.
 type Reader struct {
 	limit  int64
-	budget budget
+	budget *budget
 }
 
 // NewReader returns a reader for bodies of at most limit bytes.
 func NewReader(limit int64) *Reader {
-	return &Reader{limit: limit, budget: budget{size: max(256<<20, 8*limit), used: map[any]int64{}}}
+	return &Reader{limit: limit, budget: processBudget}
 }
 
 // Body is a request's body in memory.
@@ -109,12 +110,34 @@ func (br *Reader) grow(b Body, size int64, payer Payer) (Body, error) {
 	if size <= smallBody {
 		return Body{Data: append(make([]byte, 0, size), b.Data...)}, nil
 	}
-	large, err := br.budget.take(size, payer)
-	if err != nil {
+	large := largeBuffers.Get().(*largeBuffer)
+	large.claim = claim{budget: br.budget, payer: payer}
+	if err := large.claim.raise(bufferSize(size)); err != nil {
 		return b, err
 	}
+	large.bytes = getBuffer(size)
+	large.users.Store(1)
 	defer b.Release()
-	return Body{append(large.bytes[:0:size], b.Data...), large}, nil
+	return Body{append((*large.bytes)[:0:size], b.Data...), large}, nil
+}
+
+// largeBuffer returns to its pool when the handler and the transport, which
+// may be the later of the two, have both let go.
+type largeBuffer struct {
+	bytes *[]byte
+	users atomic.Int32
+	claim claim
+}
+
+var largeBuffers = sync.Pool{New: func() any { return new(largeBuffer) }}
+
+func (l *largeBuffer) release() {
+	if l.users.Add(-1) == 0 {
+		putBuffer(l.bytes)
+		l.bytes = nil
+		l.claim.drop()
+		largeBuffers.Put(l)
+	}
 }
 
 // Open returns a reader for the transport.

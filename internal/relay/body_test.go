@@ -32,7 +32,7 @@ func TestASlowSenderIsCutOff(t *testing.T) {
 func TestNobodyUsesUpTheBudgetForLargeBodies(t *testing.T) {
 	t.Parallel()
 	reader, stalled, other := NewReader(DefaultMaxBody), "stalled", "other"
-	reader.budget.size = 8 << 20
+	reader.budget = newBudget(8 << 20)
 	var held []Body
 	hold := func(actor, server string, size int) (count int) {
 		for ; count < 10; count++ {

@@ -1,22 +1,53 @@
 package relay
 
 import (
-	"math/bits"
+	"context"
+	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
 )
 
-// budget bounds the memory of the large request bodies held at once. No one
-// person, and no one stalled server, can use it up for the others.
-type budget struct {
-	size int64
-	mu   sync.Mutex
-	used map[any]int64 // by person, by server, and under nil in all
+const (
+	// freeBody is the size up to which nothing is refused or kept waiting for want of room.
+	freeBody = 32 << 10
+
+	minBudget = 256 << 20
+
+	// roomPatience is how long a reply waits for room. Clients time out at a minute.
+	roomPatience = 45 * time.Second
+)
+
+// processBudget is for all handlers and configs, since they share the memory.
+var processBudget = newBudget(minBudget)
+
+// FitBudget sizes the process's budget for the largest max_request_body in use.
+func FitBudget(maxBody int64) {
+	b := processBudget
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.size = max(minBudget, 8*maxBody)
+	b.admit()
 }
+
+// budget bounds the memory of all that is held whole: request bodies, and the
+// replies that tool rules check. No one person, and no one stalled server, can
+// use it up for the others.
+//
+// A request that finds no room is refused, and can be sent again. A reply waits
+// instead. Replies that each hold a part and want more could wait for each other
+// for ever, so one at a time may go on outside the budget.
+type budget struct {
+	mu        sync.Mutex
+	size      int64
+	used      map[any]int64 // by person, by server, and under nil in all
+	waiting   []waiter      // oldest first
+	overdrawn *claim        // the one outside the budget, if any
+}
+
+func newBudget(size int64) *budget { return &budget{size: size, used: map[any]int64{}} }
 
 // Payer is whose shares of the budget a body counts against.
 type Payer struct {
@@ -24,57 +55,111 @@ type Payer struct {
 	Server string
 }
 
-// largeBuffer returns to its pool when the handler and the transport, which
-// may be the later of the two, have both let go.
-type largeBuffer struct {
-	bytes  []byte
-	users  atomic.Int32
+// claim is what one body or reply has of the budget.
+type claim struct {
 	budget *budget
 	payer  Payer
+	amount int64
+	made   bool // it may be in the books; only its owner uses this field
 }
 
-// largeBuffers has a pool for each power of two.
-var largeBuffers [bits.UintSize]sync.Pool
-
-func sizeClass(size int64) int { return bits.Len64(uint64(size - 1)) }
-
-func (b *budget) take(size int64, p Payer) (*largeBuffer, error) {
-	class := sizeClass(size)
-	if !b.charge(1<<class, p) {
-		return nil, problem.Unavailable(time.Second, "The gateway is holding too many large requests. Try again.")
-	}
-	buffer, _ := largeBuffers[class].Get().(*largeBuffer)
-	if buffer == nil {
-		buffer = &largeBuffer{bytes: make([]byte, 1<<class)}
-	}
-	buffer.budget, buffer.payer = b, p
-	buffer.users.Store(1)
-	return buffer, nil
+type waiter struct {
+	claim    *claim
+	amount   int64
+	admitted chan struct{}
 }
 
-// freeBody is the size up to which a body is never refused for want of room.
-const freeBody = 32 << 10
+func errNoRoom() error {
+	return problem.Unavailable(time.Second, "The gateway is holding too many large requests and replies. Try again.")
+}
 
-func (b *budget) charge(amount int64, p Payer) bool {
-	if max(amount, -amount) <= freeBody {
-		return true
+// raise makes the claim as large as amount, or fails at once.
+func (c *claim) raise(amount int64) error {
+	if amount <= freeBody {
+		return nil
+	}
+	c.made = true
+	c.budget.mu.Lock()
+	defer c.budget.mu.Unlock()
+	if !c.budget.grant(c, amount) {
+		return errNoRoom()
+	}
+	return nil
+}
+
+// await is raise for a claim that waits its turn.
+func (c *claim) await(ctx context.Context, amount int64) error {
+	if c.raise(amount) == nil {
+		return nil
+	}
+	b, w := c.budget, waiter{c, amount, make(chan struct{})}
+	b.mu.Lock()
+	b.waiting = append(b.waiting, w)
+	b.admit()
+	b.mu.Unlock()
+
+	ctx, cancel := context.WithTimeoutCause(ctx, roomPatience, errNoRoom())
+	defer cancel()
+	select {
+	case <-w.admitted:
+		return nil
+	case <-ctx.Done():
 	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.used[p.Caller]+amount > b.size/2 || b.used[p.Server]+amount > b.size/4*3 || b.used[nil]+amount > b.size {
-		return false
+	b.waiting = slices.DeleteFunc(b.waiting, func(other waiter) bool { return other == w })
+	return context.Cause(ctx)
+}
+
+// drop gives all of the claim back.
+func (c *claim) drop() {
+	if !c.made {
+		return
 	}
-	for _, account := range []any{p.Caller, p.Server, nil} {
-		if b.used[account] += amount; b.used[account] == 0 {
+	c.made = false
+	b := c.budget
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.overdrawn == c {
+		b.overdrawn = nil
+	}
+	b.book(c, 0)
+	b.admit()
+}
+
+// grant raises a claim if there is room for that.
+func (b *budget) grant(c *claim, amount int64) bool {
+	if b.overdrawn == c {
+		return true
+	}
+	more := amount - c.amount
+	fits := b.used[c.payer.Caller]+more <= b.size/2 && b.used[c.payer.Server]+more <= b.size/4*3 && b.used[nil]+more <= b.size
+	if fits {
+		b.book(c, amount)
+	}
+	return fits
+}
+
+func (b *budget) book(c *claim, amount int64) {
+	for _, account := range []any{c.payer.Caller, c.payer.Server, nil} {
+		if b.used[account] += amount - c.amount; b.used[account] == 0 {
 			delete(b.used, account)
 		}
 	}
-	return true
+	c.amount = amount
 }
 
-func (l *largeBuffer) release() {
-	if size := int64(len(l.bytes)); l.users.Add(-1) == 0 {
-		l.budget.charge(-size, l.payer)
-		largeBuffers[sizeClass(size)].Put(l)
-	}
+// admit lets in every waiter for whom there is room.
+func (b *budget) admit() {
+	b.waiting = slices.DeleteFunc(b.waiting, func(w waiter) bool {
+		if !b.grant(w.claim, w.amount) {
+			if b.overdrawn != nil {
+				return false
+			}
+			b.overdrawn = w.claim
+			b.book(w.claim, 0)
+		}
+		close(w.admitted)
+		return true
+	})
 }

@@ -19,7 +19,7 @@ const maxDoubt = time.Minute
 
 // Stream is a reply that goes on for long, and may have to be cut off.
 type Stream struct {
-	Body  io.Closer // closing it ends the stream
+	Body  io.ReadCloser // closing it ends the stream
 	Terms Terms
 
 	cut       atomic.Bool
@@ -38,8 +38,17 @@ type Terms interface {
 	Revoked(ctx context.Context, now time.Time) (bool, error)
 }
 
-// WasCut reports whether Streams has closed the stream's body.
-func (s *Stream) WasCut() bool { return s.cut.Load() }
+// Copy copies the stream to its end. It calls flush before each wait. To be cut off by Streams is no error.
+func (s *Stream) Copy(to io.Writer, flush func() error) error {
+	err := flush()
+	if err == nil {
+		err = Copy(to, s.Body, -1, flush)
+	}
+	if s.cut.Load() {
+		return nil
+	}
+	return err
+}
 
 // Streams watches a node's open streams. Its zero value is ready.
 type Streams struct {
