@@ -118,7 +118,7 @@ func (s *store) queueUp(ctx context.Context, id record.ID, edit versionEdit) (gu
 }
 
 func (s *store) openAndEdit(found sealedRecord, edit versionEdit) (version, error) {
-	v, err := found.open(s.Keys())
+	v, err := s.open(found)
 	if err == nil {
 		err = edit(&v)
 	}
@@ -192,7 +192,7 @@ func (s *store) begin(l *lease, found sealedRecord, current bool, edit versionEd
 	}
 	o = &owner{store: s, lease: l}
 	if err == nil {
-		o.version, err = found.open(s.Keys())
+		o.version, err = s.open(found)
 	}
 	switch {
 	case err != nil:
@@ -415,7 +415,7 @@ func (s *store) end(ctx context.Context, id record.ID) (none record.Record, err 
 	if left.box == nil {
 		left = found // an owner whose write was rejected has deleted it already
 	}
-	last, _ := left.open(s.Keys())
+	last, _ := s.open(left)
 	for t := uint64(0); t <= term && err == nil; t++ {
 		err = s.remove(ctx, ended.inTerm(t).recordKey())
 	}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
+	"errors"
 	"fmt"
 	"strconv"
 	"strings"
@@ -14,9 +15,11 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/admin"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/person"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/seal"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/task"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/upstream"
 )
 
 // This file is the stored format. Under mcp_oauth/v1/<shard>/<holder>/<name>/:
@@ -45,6 +48,10 @@ type store struct {
 	log     *zap.Logger
 	retired atomic.Bool  // its config has been replaced
 	calls   task.Counter // that are running on storage
+
+	// For the advice on a session that cannot be opened.
+	connectionsURL string
+	sharedSessions map[[16]byte]bool // by their names
 }
 
 var _ admin.Store = (*store)(nil)
@@ -151,7 +158,8 @@ func (found sealedRecord) open(keys *seal.Ring) (v version, err error) {
 	if found.box != nil {
 		// The storage key is the label, so a box that is copied elsewhere does not open.
 		if opened.SealedBy, err = keys.Open(found.under.recordKey(), found.box, &opened); err != nil {
-			opened, err = envelope{}, fmt.Errorf("the stored record %w", err)
+			keyMissing := opened.SealedBy != seal.KeyID{} && !keys.Has(opened.SealedBy)
+			opened, err = envelope{}, &record.Unopened{Err: fmt.Errorf("the stored record %w", err), KeyMissing: keyMissing}
 		}
 	}
 	v = version{opened.Record, found.at, found}
@@ -160,6 +168,27 @@ func (found sealedRecord) open(keys *seal.Ring) (v version, err error) {
 		v.at.rev = opened.Revision
 	}
 	return v, err
+}
+
+// open opens a record with the keys in use, and says in an error whether its holder can clear it.
+func (s *store) open(found sealedRecord) (version, error) {
+	v, err := found.open(s.Keys())
+	if e, ok := errors.AsType[*record.Unopened](err); ok {
+		if id := found.at.id; id.Holder != record.Nobody && id != person.ID(id.Holder, s.shared.key.gateway) && !s.sharedSessions[id.Name] {
+			e.ClearAt = s.connectionsURL
+		}
+	}
+	return v, err
+}
+
+// noteSessions tells the store which sessions are not their callers' own.
+func (s *store) noteSessions(catalog *upstream.Catalog) {
+	s.connectionsURL, s.sharedSessions = catalog.RouteURL(""), map[[16]byte]bool{}
+	for _, server := range catalog.Servers {
+		if server.Shared() {
+			s.sharedSessions[upstream.Target{Server: server}.SessionName()] = true
+		}
+	}
 }
 
 // write seals v under its position's key. It makes one attempt: the first of two

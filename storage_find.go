@@ -32,7 +32,7 @@ func (s *store) read(ctx context.Context, from position) (version, error) {
 	if err != nil {
 		return version{}, err
 	}
-	return found.open(s.Keys())
+	return s.open(found)
 }
 
 // find is read without opening the record.

@@ -19,7 +19,7 @@ func (s *store) opened(found sighting, err error) (record.Record, error) {
 	if err != nil {
 		return record.Record{}, err
 	}
-	v, err := found.open(s.Keys())
+	v, err := s.open(found.sealedRecord)
 	return v.Record, err
 }
 
@@ -142,7 +142,7 @@ func (s *store) Survey(ctx context.Context, ids []record.ID) (records []record.S
 		err = task.Each(len(missing), func(n int) error { return look(missing[n], s.secondLook) })
 	}
 	for _, sealed := range found {
-		v, err := sealed.open(s.Keys())
+		v, err := s.open(sealed)
 		records = append(records, record.Surveyed{Record: v.Record, Unreadable: err})
 	}
 	return records, err

@@ -62,7 +62,12 @@ func (g *Gateway) disconnect(ctx context.Context, c session.Connection, t *tally
 	if !t.ok(err) || !e.everStored() {
 		return
 	}
-	if outcome, err := c.Disconnect(ctx, byOperator); t.ok(err) && (e.Stored || outcome != session.NothingToRevoke) {
+	outcome, err := c.Disconnect(ctx, byOperator)
+	switch {
+	case !t.ok(err):
+	case e.unreadable != nil && !e.opened(): // its tokens could not be revoked
+		t.add(unreadableDeleted)
+	case e.Stored || outcome != session.NothingToRevoke:
 		t.addDisconnect(outcome)
 	}
 }

@@ -15,7 +15,10 @@ import (
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/upstream"
 )
 
-const byOperator = "the admin API"
+const (
+	byOperator        = "the admin API"
+	unreadableDeleted = "unreadable_deleted"
+)
 
 // remove ends all that a person has, whether or not any config or key still knows
 // it. What the running config could use goes first, and needs no listing.
@@ -156,7 +159,7 @@ func (e entry) end(ctx context.Context, t *tally) (last person.Person, ok bool) 
 	}
 	t.noteEnd()
 	if e.unreadable != nil {
-		t.add("unreadable_deleted")
+		t.add(unreadableDeleted)
 	}
 	last, _ = person.Part.Salvage(ended.Last)
 	approval.DropCounts(ctx, e.by.Store, e.id, last.Approvals)

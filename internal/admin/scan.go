@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/oauth"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/person"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/session"
@@ -133,7 +134,7 @@ func (v vault) connection(e entry) (session.Connection, bool) {
 // It returns the indexes that it went by.
 func (a *call) sweep(t *tally, visit func(context.Context, vault, Index, entry)) (indexes []Index) {
 	ctx, told := a.r.Context(), time.Now()
-	named := strings.TrimRight(a.params.Get("gateway"), "/")
+	named := oauth.Canonical(strings.TrimRight(strings.TrimSpace(a.params.Get("gateway")), "/"))
 	for i, v := range a.vaults {
 		index, err := v[0].Store.Index(ctx)
 		if !t.ok(err) {

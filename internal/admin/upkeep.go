@@ -20,14 +20,16 @@ var errReloaded = problem.New(http.StatusConflict, "the config was reloaded mean
 
 // reloadKeys has this node read its key files again. A config reload does that
 // too, but makes Caddy close connections on which a request may be arriving.
-func (a *call) reloadKeys() error {
-	t := newTally()
-	for _, g := range a.gateways {
-		keys, err := g.ReadKeys()
-		if err != nil {
-			return problem.New(http.StatusBadRequest, "%v; the keys in use are unchanged", err)
+// It reads all before it uses any, so that a failure changes nothing.
+func (a *call) reloadKeys() (err error) {
+	t, keys := newTally(), make([]*seal.Ring, len(a.gateways))
+	for i, g := range a.gateways {
+		if keys[i], err = g.ReadKeys(); err != nil {
+			return problem.New(http.StatusBadRequest, "%s: %v; the keys in use are unchanged", g.Catalog.PublicURL, err)
 		}
-		g.OwnKeys.Replace(keys)
+	}
+	for i, g := range a.gateways {
+		g.OwnKeys.Replace(keys[i])
 		t.add("gateways")
 	}
 	return a.finishAudited("key reload", telemetry.Subject{}, t)

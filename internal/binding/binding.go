@@ -46,11 +46,18 @@ func (m *Memory) Key(ctx context.Context, store record.Store, gateway string) (*
 			return key, nil
 		}
 	}
-	secret, stamp, err := part.ReadStamped(ctx, store, KeyID(gateway), record.FirstUse)
-	key := &Key{secret: secret, stamp: stamp}
+	key := new(Key)
+	id, err := record.FirstOpenable(KeyID(gateway), func(id record.ID) (err error) {
+		key.secret, key.stamp, err = part.ReadStamped(ctx, store, id, record.FirstUse)
+		return err
+	})
 	if err == nil && key.secret == "" {
-		key.secret, err = m.making.Run(ctx, stamp.Value, func() (string, error) {
-			return part.Change(context.Background(), store, KeyID(gateway), makeSecret)
+		key.secret, err = m.making.Run(ctx, id.String()+key.stamp.Value, func() (string, error) {
+			secret, err := part.Change(context.Background(), store, id, makeSecret)
+			if err == nil && id != KeyID(gateway) { // other nodes may still have the key that it stands in for
+				err = store.Ring(record.Nobody)
+			}
+			return secret, err
 		})
 	}
 	if err == nil {

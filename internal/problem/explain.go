@@ -36,7 +36,7 @@ func Explain(err error) *Problem {
 	case errors.Is(err, record.ErrNewer):
 		p = Unavailable(time.Second, "A later version of the gateway stored your data, and this node must not change it. Nothing is lost; try again, or ask the operator to upgrade every node.")
 	case errors.Is(err, seal.ErrUnreadable):
-		p = New(http.StatusInternalServerError, "The gateway has kept your data, but %v. Ask the operator to restore the key, or disconnect to start afresh.", err)
+		p = New(http.StatusInternalServerError, "The gateway has kept your data, but %v. %s", err, waysOn(err))
 	case fromProvider && provider.Kind == oauth.Outage:
 		p = Unavailable(5*time.Second, "The provider is unavailable: %v. Try again shortly.", err)
 	case fromProvider && provider.Kind == oauth.NoLogin:
@@ -54,4 +54,19 @@ func Explain(err error) *Problem {
 	}
 	p.Cause = err
 	return p
+}
+
+// waysOn says what can be done about a record that cannot be opened.
+func waysOn(err error) string {
+	const prune = "ask the operator to run `caddy mcp-oauth prune --unreadable`"
+	unopened := new(record.Unopened)
+	errors.As(err, &unopened)
+	keep, afresh := "Only a backup can bring it back.", prune
+	if unopened.KeyMissing {
+		keep = "To get it back, ask the operator to restore the key."
+	}
+	if unopened.ClearAt != "" {
+		afresh = "disconnect it at " + unopened.ClearAt + " and connect again, or if it is not listed there, " + prune
+	}
+	return keep + " To start afresh, " + afresh + "."
 }
