@@ -1,17 +1,12 @@
 package mcpoauth
 
 import (
-	"sync"
-
 	"github.com/caddyserver/caddy/v2"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/admin"
 )
 
 func init() { caddy.RegisterModule(adminAPI{}) }
-
-// loaded holds the handlers of the running config.
-var loaded sync.Map
 
 // adminAPI puts the operator's routes on Caddy's admin endpoint.
 type adminAPI struct{}

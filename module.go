@@ -9,18 +9,23 @@ package mcpoauth
 
 import (
 	"cmp"
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"net/http"
+	"slices"
 	"strings"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+	"go.uber.org/zap"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/access"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/approval"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/oauth"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/relay"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/seal"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/session"
@@ -73,6 +78,11 @@ type Handler struct {
 	// The largest MCP request body, in bytes. Default: 16 MiB.
 	MaxRequestBody int64 `json:"max_request_body,omitempty"`
 
+	// Caddy keeps a handler for as long as any request of its config is open, which
+	// may be days. So the handler that it has holds nothing but this; the fields
+	// below are set in the copy that does the work.
+	shell *shell
+
 	catalog   *upstream.Catalog
 	origins   *access.Origins
 	rules     access.Rules
@@ -83,6 +93,9 @@ type Handler struct {
 	approvals *approval.Service // nil without authorization_server
 	log       *telemetry.Log
 
+	byServer  map[*upstream.Server]*Handler // narrowed to each server, and under nil to none
+	dropRules context.CancelFunc            // cleans up the matchers in rules, if there are any
+
 	keySources      []string // encryption_key, with its placeholders
 	identityHeaders []string // that actor and tenant read; they never go to a server
 }
@@ -92,9 +105,23 @@ func (*Handler) CaddyModule() caddy.ModuleInfo {
 	return caddy.ModuleInfo{ID: "http.handlers.mcp_oauth", New: func() caddy.Module { return new(Handler) }}
 }
 
-// Provision checks the config and wires the packages together. It calls no
-// provider and writes nothing.
+// Provision checks the config and starts the gateway. It calls no provider and writes nothing.
 func (h *Handler) Provision(ctx caddy.Context) error {
+	retired.Trim(maxRetiredServers)
+	working := *h
+	*h = Handler{shell: new(shell)}
+	h.shell.working.Store(&working)
+	if err := working.provision(ctx); err != nil {
+		return err
+	}
+	h.shell.prefix = working.catalog.Prefix
+	loaded.Store(&working, struct{}{})
+	fitBudget()
+	return nil
+}
+
+// provision wires the packages together.
+func (h *Handler) provision(ctx caddy.Context) error {
 	h.log = telemetry.NewLog(ctx.Logger())
 	if h.MaxRequestBody < 0 || h.MaxRequestBody > 1<<30 {
 		return errors.New("max_request_body must be between 1 byte and 1GiB")
@@ -112,7 +139,15 @@ func (h *Handler) Provision(ctx caddy.Context) error {
 	if err := telemetry.RegisterMetrics(ctx.GetMetricsRegistry()); err != nil {
 		return err
 	}
-	loaded.Store(h, struct{}{})
+	if h.approvals != nil {
+		access.AlsoRoute(ctx, h.approvals.PathsOutside()...)
+	}
+	h.Servers = nil // the catalog has them
+	byServer := map[*upstream.Server]*Handler{nil: h.narrowTo()}
+	for _, s := range h.catalog.Servers {
+		byServer[s] = h.narrowTo(s)
+	}
+	h.byServer = byServer
 	return nil
 }
 
@@ -148,6 +183,9 @@ func (h *Handler) provisionCatalog(ctx caddy.Context) error {
 
 func (h *Handler) provisionAccess(ctx caddy.Context) (err error) {
 	h.rules = access.Rules{}
+	if slices.ContainsFunc(h.Servers, func(s *Server) bool { return s.AllowRaw != nil }) {
+		ctx, h.dropRules = caddy.NewContext(ctx) // the config's own would keep every matcher
+	}
 	for _, s := range h.Servers {
 		if h.rules[s.Name], err = s.loadRule(ctx); err != nil {
 			return fmt.Errorf("server %s: allow: %w", s.Name, err)
@@ -185,6 +223,7 @@ func (h *Handler) provisionStore(ctx caddy.Context) error {
 		return err
 	}
 	h.store = h.node.stores.attach(storage, keys, h.log.Logger)
+	h.store.noteSessions(h.catalog)
 	if server, ok := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server); ok {
 		server.RegisterOnStop(h.store.stop) // by Cleanup, storage may be closed
 	}
@@ -205,45 +244,97 @@ func (h *Handler) readKeys() (*seal.Ring, error) {
 
 // Cleanup lets go of what the next config may take over.
 func (h *Handler) Cleanup() error {
-	if h.store == nil {
+	if h.shell == nil {
 		return nil
 	}
-	loaded.Delete(h)
-	h.store.retire()
-	_, err := nodes.Delete(h.node.stores.key)
+	working := h.shell.working.Load()
+	if working.dropRules != nil {
+		working.dropRules()
+	}
+	if working.store == nil {
+		return nil
+	}
+	loaded.Delete(working)
+	fitBudget()
+	retired.Add(&h.shell.working, len(working.catalog.Servers))
+	working.store.retire()
+	_, err := nodes.Delete(working.node.stores.key)
 	return err
 }
 
 // ServeHTTP routes a request.
 func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
-	path, ours := strings.CutPrefix(strings.TrimSuffix(r.URL.Path, "/"), h.catalog.Prefix)
+	if h.shell != nil {
+		return h.shell.serve(w, r, next)
+	}
+	public := access.PublicPath(r, h.catalog.Prefix)
+	path, ours := strings.CutPrefix(strings.TrimSuffix(public, "/"), h.catalog.Prefix)
 	name, isMCP := strings.CutPrefix(path, upstream.MCPPath)
 	if ours && isMCP {
 		if t, ok := h.catalog.Find(name); ok {
-			return h.serveMCP(w, r, t)
+			access.RestorePath(r, public)
+			return cmp.Or(h.byServer[t.Server], h).serveMCP(w, r, t)
 		}
 	}
+	var rt route
 	below, isRoute := strings.CutPrefix(path+"/", upstream.RoutePath)
-	if ours && isRoute {
-		if rt, ok := h.route(strings.TrimSuffix(below, "/")); ok {
-			return h.serveRoute(w, r, rt)
+	found := ours && isRoute
+	if found {
+		rt, found = h.route(strings.TrimSuffix(below, "/"))
+	}
+	if !found && h.approvals != nil {
+		rt = route{methods: get, open: h.approvals.Metadata(public)}
+		found = rt.open != nil
+	}
+	if found {
+		access.RestorePath(r, public)
+		if advice := h.misplaced(r); advice != "" && !rt.secretQuery && access.IsDirectVisit(r, h.catalog.Origin) {
+			h.showProblem(w, r, problem.New(http.StatusNotFound, "%s", advice), upstream.Target{})
+			return nil
 		}
+		return h.serveRoute(w, r, rt)
 	}
-	if h.approvals != nil {
-		if serve := h.approvals.Metadata(r.URL.Path); serve != nil {
-			return h.serveRoute(w, r, route{methods: get, open: serve})
-		}
+	if _, elsewhere := h.catalog.OtherPrefix(access.SentPath(r)); elsewhere || ours && (isMCP || isRoute) {
+		return h.passOn(w, r, next, ours && (isMCP || isRoute))
 	}
-	if !ours || !isMCP && !isRoute {
-		return next.ServeHTTP(w, r)
-	}
-	// Left alone, Caddy would answer a mistyped name with an empty 200.
+	return next.ServeHTTP(w, r)
+}
+
+// passOn gives the next handler a request that has a mistyped name or another
+// prefix. If nobody there answers it, Caddy would send an empty 200.
+func (h *Handler) passOn(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler, mistyped bool) error {
+	prefix, _ := h.catalog.OtherPrefix(access.SentPath(r))
+	h = cmp.Or(h.byServer[nil], h) // the reply may be another gateway's stream
 	recorder := caddyhttp.NewResponseRecorder(w, nil, nil)
 	err := next.ServeHTTP(recorder, r)
-	if err == nil && recorder.Status() == 0 {
-		h.showProblem(w, r, h.noSuchName(), upstream.Target{})
+	unanswered := err == nil && recorder.Status() == 0
+	if mistyped {
+		if unanswered {
+			h.showProblem(w, r, h.noSuchName(), upstream.Target{})
+		}
+		return err
+	}
+	refused, _ := errors.AsType[caddyhttp.HandlerError](err)
+	if !unanswered && recorder.Status() != http.StatusNotFound && refused.StatusCode != http.StatusNotFound {
+		return err
+	}
+	advice := h.catalog.ExplainPrefix(prefix)
+	h.log.Warn("a request for one of the gateway's routes came under another path", zap.String("advice", advice))
+	if unanswered {
+		h.showProblem(w, r, problem.New(http.StatusNotFound, "%s", advice), upstream.Target{})
+	} else if err == nil && recorder.Size() == 0 && w.Header()["Content-Type"] == nil && w.Header()["Content-Length"] == nil {
+		_, _ = io.WriteString(w, advice) // a bare `respond 404` has said nothing either
 	}
 	return err
+}
+
+// misplaced has advice for a request that reached the gateway only because Caddy
+// stripped a prefix that public_url lacks. That serves an alias, but no link leads back to it.
+func (h *Handler) misplaced(r *http.Request) (advice string) {
+	if prefix, found := h.catalog.OtherPrefix(access.SentPath(r)); found && access.Stripped(r) != "" {
+		return h.catalog.ExplainPrefix(prefix)
+	}
+	return ""
 }
 
 var (

@@ -3,6 +3,8 @@ package approval
 import (
 	"fmt"
 	"net/http"
+	"net/url"
+	"strings"
 )
 
 // The errors that a challenge can name.
@@ -13,13 +15,15 @@ const (
 
 // Challenge has the client of an MCP request sign in. errorCode may be empty.
 // It names the metadata of the URL as the client spelt it, since clients refuse
-// a document that names another.
+// a document that names another. That is below the public URL, since no other
+// path need reach the gateway.
 func (s *Service) Challenge(w http.ResponseWriter, r *http.Request, errorCode string) {
 	scope := gatewayScope
 	if errorCode == InsufficientScope {
 		scope += " " + moreScope
 	}
-	value := fmt.Sprintf("Bearer resource_metadata=%q, scope=%q", s.Catalog.Origin+wellKnown+resourceDocument+r.URL.EscapedPath(), scope)
+	resource := url.URL{Path: strings.TrimPrefix(r.URL.Path, s.Catalog.Prefix)}
+	value := fmt.Sprintf("Bearer resource_metadata=%q, scope=%q", s.Catalog.PublicURL+wellKnown+resourceDocument+resource.EscapedPath(), scope)
 	if errorCode != "" {
 		value += fmt.Sprintf(", error=%q", errorCode)
 	}

@@ -22,12 +22,31 @@ const (
 const (
 	wellKnown        = "/.well-known/"
 	resourceDocument = "oauth-protected-resource"
+	serverDocument   = "oauth-authorization-server"
+	openIDDocument   = "openid-configuration"
+
+	keysRoute = "jwks"
 )
+
+// PathsOutside returns, as patterns of Caddy's path matcher, where clients first look
+// for the metadata of a gateway under a path. Unless the answer there is the
+// document or a 4xx, they look no further; and Caddy's own is an empty 200.
+func (s *Service) PathsOutside() []string {
+	if s.Catalog.Prefix == "" || strings.ContainsAny(s.Catalog.Prefix, `*?[\{%`) { // a pattern would mean other paths too
+		return nil
+	}
+	return []string{wellKnown + serverDocument + s.Catalog.Prefix, wellKnown + resourceDocument + s.Catalog.Prefix + upstream.MCPPath + "*"}
+}
 
 // Metadata returns the handler for a well-known document, or nil if the path is
 // of none. It takes them wherever clients look: with the public path inserted
 // after the document's name, or put before it.
 func (s *Service) Metadata(path string) http.HandlerFunc {
+	if below, ok := strings.CutPrefix(path, s.Catalog.Prefix); ok && below == upstream.RoutePath+keysRoute {
+		return func(w http.ResponseWriter, _ *http.Request) {
+			pages.WriteJSON(w, http.StatusOK, map[string][]any{"keys": {}})
+		}
+	}
 	before, after, found := strings.Cut(strings.TrimSuffix(path, "/"), wellKnown)
 	if !found {
 		return nil
@@ -35,7 +54,7 @@ func (s *Service) Metadata(path string) http.HandlerFunc {
 	name, _, _ := strings.Cut(after, "/")
 	subject, ours := strings.CutPrefix(before+after[len(name):], s.Catalog.Prefix)
 	connection, isMCP := strings.CutPrefix(subject, upstream.MCPPath)
-	if !ours || subject != "" && !isMCP || name != resourceDocument && name != "oauth-authorization-server" && name != "openid-configuration" {
+	if !ours || subject != "" && !isMCP || name != resourceDocument && name != serverDocument && name != openIDDocument {
 		return nil
 	}
 	t, known := s.Catalog.Find(connection)
@@ -53,16 +72,16 @@ func (s *Service) Metadata(path string) http.HandlerFunc {
 				ScopesSupported: []string{gatewayScope}, BearerMethodsSupported: []string{"header"},
 			})
 		case name != resourceDocument && (subject == "" || known):
-			pages.WriteJSON(w, http.StatusOK, s.serverMetadata())
+			pages.WriteJSON(w, http.StatusOK, s.serverMetadata(name))
 		default:
 			pages.WriteJSON(w, http.StatusNotFound, authserver.Errorf("not_found", "there is no such MCP server; their URLs are listed at %s", s.Catalog.RouteURL("")))
 		}
 	}
 }
 
-func (s *Service) serverMetadata() map[string]any {
+func (s *Service) serverMetadata(document string) map[string]any {
 	methods := []string{oauth.AuthNone, oauth.AuthPost, oauth.AuthBasic, oauth.AuthJWT}
-	return map[string]any{
+	metadata := map[string]any{
 		"issuer":                                s.Catalog.PublicURL,
 		"authorization_endpoint":                s.Catalog.RouteURL("authorize"),
 		"token_endpoint":                        s.Catalog.RouteURL("token"),
@@ -81,6 +100,14 @@ func (s *Service) serverMetadata() map[string]any {
 		"revocation_endpoint_auth_signing_alg_values_supported": authserver.SigningAlgorithms,
 		"authorization_response_iss_parameter_supported":        true,
 	}
+	// OpenID discovery requires these, and clients refuse the document without them.
+	// The gateway has no scope openid, so it issues no ID token and has no keys.
+	if document == openIDDocument {
+		metadata["jwks_uri"] = s.Catalog.RouteURL(keysRoute)
+		metadata["subject_types_supported"] = []string{"public"}
+		metadata["id_token_signing_alg_values_supported"] = []string{"RS256"}
+	}
+	return metadata
 }
 
 // resourceTarget reads the resource parameter.

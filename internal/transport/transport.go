@@ -95,15 +95,12 @@ func load(ctx caddy.Context, config json.RawMessage, otherHosts bool) (*reversep
 	t.DialTimeout = cmp.Or(t.DialTimeout, caddy.Duration(10*time.Second))
 	t.MaxResponseHeaderSize = cmp.Or(t.MaxResponseHeaderSize, 256<<10)
 	t.Compression = new(false) // the caller negotiates that
-	config, err := json.Marshal(t)
-	if err != nil {
-		return nil, err
-	}
-	module, err := ctx.LoadModuleByID("http.reverse_proxy.transport.http", config)
-	if err != nil {
+	// Caddy keeps every module that it loads for as long as one request of the config
+	// is left. So the transport is not loaded as a module, but provisioned and cleaned up here.
+	if err := t.Provision(ctx); err != nil {
 		return nil, fmt.Errorf("transport: %w", err)
 	}
-	t = module.(*reverseproxy.HTTPTransport)
+	context.AfterFunc(ctx, func() { _ = t.Cleanup() }) // it only closes connections
 	t.Transport.TLSHandshakeTimeout = cmp.Or(t.Transport.TLSHandshakeTimeout, 10*time.Second)
 	t.Transport.OnProxyConnectResponse = func(_ context.Context, _ *url.URL, _ *http.Request, resp *http.Response) error {
 		if resp.StatusCode != http.StatusOK { // or its words would pass for the server's

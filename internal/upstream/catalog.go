@@ -44,6 +44,16 @@ func NewCatalog(public *url.URL, servers []*Server) (*Catalog, error) {
 	return c, nil
 }
 
+// Only returns the catalog without its other servers.
+func (c *Catalog) Only(servers ...*Server) *Catalog {
+	narrow := *c
+	narrow.Servers, narrow.byName = servers, map[string]*Server{}
+	for _, s := range servers {
+		narrow.byName[s.Name] = s
+	}
+	return &narrow
+}
+
 // RouteURL returns the public URL of a route below RoutePath.
 func (c *Catalog) RouteURL(route string) string { return c.PublicURL + RoutePath + route }
 
