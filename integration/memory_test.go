@@ -191,7 +191,13 @@ func TestARequestHeldUpDuringReloadsGetsItsOwnConfig(t *testing.T) {
 	alice := w.connected("alice")
 	holdUp := func(path string) <-chan *testbed.Reply {
 		reply := make(chan *testbed.Reply, 1)
-		go func() { reply <- assert.Must(alice.CallTool(path, "whoami", nil, "X-Slow", "yes")) }()
+		go func() {
+			answer, err := alice.CallTool(path, "whoami", nil, "X-Slow", "yes")
+			if err != nil {
+				answer = &testbed.Reply{Page: &testbed.Page{Body: err.Error()}}
+			}
+			reply <- answer
+		}()
 		<-arrived
 		return reply
 	}
