@@ -33,6 +33,10 @@ func (x *mcpCall) refuse(err error) {
 		return
 	}
 	p := x.h.log.Report(err, x.subject())
+	if advice := x.h.misplaced(x.r); advice != "" && (p.Remedy != problem.NoRemedy || p.Status == http.StatusUnauthorized) {
+		p = new(*p) // it may be shared
+		p.Message += " " + advice
+	}
 	if p.Remedy != problem.NoRemedy {
 		requests.CountNotConnected()
 		x.offerLogin(request, p)

@@ -24,7 +24,7 @@ const (
 func (x *mcpCall) prepare(ctx context.Context) (err error) {
 	server, out := x.conn.Server, &x.out
 	out.begun = time.Now()
-	if out.body, err = x.h.bodies.Read(x.r, relay.Payer{Caller: x.conn.Caller, Server: server.Name}, out.begun); err != nil {
+	if out.body, err = x.h.bodies.Read(x.r, x.payer(), out.begun); err != nil {
 		if x.r.ProtoMajor == 1 { // or net/http would wait for more of it before answering
 			x.w.Header().Set("Connection", "close")
 		}

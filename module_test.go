@@ -101,7 +101,7 @@ func provisioned(t testing.TB, dir, keys string, server *Server) *Handler {
 		StorageRaw: caddyconfig.JSONModuleObject(filestorage.FileStorage{Root: dir}, "module", "file_system", nil),
 	}))))
 	t.Cleanup(func() { assert.NoError(t, h.Cleanup()) })
-	return h
+	return h.shell.working.Load()
 }
 
 func TestReloadingAStoppingConfigsKeysLeavesTheNextOnesAlone(t *testing.T) {

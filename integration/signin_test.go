@@ -36,7 +36,7 @@ func TestSignInDiscovery(t *testing.T) {
 			c := unregisteredClient(t, w.gateway, "demo")
 
 			for _, name := range []string{"demo", "demo@work", "Demo", "demo/"} {
-				document := w.origin + "/.well-known/oauth-protected-resource" + prefix + "/mcp/" + name
+				document := w.publicURL + "/.well-known/oauth-protected-resource/mcp/" + name
 				reply := assert.Must(c.net.Call("/mcp/"+name, "initialize", nil))
 				answers(t, reply.Page, http.StatusUnauthorized)
 				assert.Equal(t, "the challenge", reply.Header.Get("WWW-Authenticate"), `Bearer resource_metadata="`+document+`", scope="mcp"`)

@@ -73,8 +73,11 @@ func (c Connection) registeredClient(ctx context.Context, p oauth.Provider, scop
 		return nil
 	}
 	var owned record.Owned[Registration]
-	id := RegistrationID(p.Issuer, c.Server.CallbackURL)
-	reg, err := RegistrationPart.Read(ctx, c.manager.Store, id) // most logins need no more
+	var reg Registration
+	id, err := record.FirstOpenable(RegistrationID(p.Issuer, c.Server.CallbackURL), func(id record.ID) (err error) {
+		reg, err = RegistrationPart.Read(ctx, c.manager.Store, id) // most logins need no more
+		return err
+	})
 	if err == nil {
 		err = needed(&reg)
 	}
@@ -113,12 +116,16 @@ func (c Connection) register(reg *Registration, p oauth.Provider, scopes []strin
 
 // forgetRegistration drops the stored client if it is still the one that the provider refused.
 func (c Connection) forgetRegistration(ctx context.Context, refused *Grant) {
-	_, err := RegistrationPart.Change(ctx, c.manager.Store, RegistrationID(refused.Provider.Issuer, c.Server.CallbackURL), func(reg *Registration) error {
+	forget := func(reg *Registration) error {
 		if refused.Client.ID == "" || reg.Client.ID != refused.Client.ID {
 			return record.ErrNoChange
 		}
 		reg.Client = oauth.Client{}
 		return nil
+	}
+	_, err := record.FirstOpenable(RegistrationID(refused.Provider.Issuer, c.Server.CallbackURL), func(id record.ID) error {
+		_, err := RegistrationPart.Change(ctx, c.manager.Store, id, forget)
+		return err
 	})
 	if err != nil {
 		_ = c.manager.Log.Report(err, c.subject()) // the next refusal tries again
