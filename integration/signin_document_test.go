@@ -69,8 +69,18 @@ func TestSignInByMetadataDocument(t *testing.T) {
 		answers(t, c.ask(alice), http.StatusBadRequest, "invalid_client", words)
 	}
 	answers(t, clientAt(t, "/walled", botWall).ask(alice), http.StatusServiceUnavailable, "403", "client_document")
-	answers(t, clientAt(t, "/moved", testbed.Respond(http.StatusFound, "", "Location", "/target")).ask(alice), http.StatusServiceUnavailable)
+	answers(t, clientAt(t, "/moved", testbed.Respond(http.StatusFound, "", "Location", "/target")).ask(alice), http.StatusBadRequest, "not followed")
 	assert.Equal(t, "redirects followed", len(site.Requests("/target")), 0)
+
+	// An answer without a fit document is the client's fault, and is not remembered.
+	for i, unfit := range []testbed.Interceptor{
+		testbed.Respond(http.StatusNotFound, ""), testbed.Respond(http.StatusGone, ""), testbed.Respond(http.StatusForbidden, ""),
+		testbed.Respond(http.StatusAccepted, document("/mended3", "")), testbed.Respond(http.StatusOK, "{}"),
+	} {
+		path := fmt.Sprint("/mended", i)
+		answers(t, clientAt(t, path, unfit).ask(alice), http.StatusBadRequest, "invalid_client")
+		answers(t, publish(t, path, "").ask(alice), http.StatusOK, "Chat")
+	}
 
 	t.Run("private_key_jwt", func(t *testing.T) {
 		key, stranger := assert.Must(ecdsa.GenerateKey(elliptic.P256(), rand.Reader)), assert.Must(ecdsa.GenerateKey(elliptic.P256(), rand.Reader))
@@ -110,6 +120,10 @@ func TestSignInByMetadataDocument(t *testing.T) {
 		c = byKey("/either", `,"token_endpoint_auth_methods_supported":["none","private_key_jwt"],"jwks":`+jwks)
 		c.signIn(alice).keep(c.renew(assertion(c, key, nil)...))
 		isOAuthError(t, c.renew(assertion(c, stranger, nil)...), http.StatusUnauthorized, "invalid_client")
+
+		site.Intercept("/gone-jwks", testbed.Respond(http.StatusNotFound, ""))
+		c = byKey("/keyless", `,"jwks_uri":"`+site.URL+`/gone-jwks"`)
+		isOAuthError(t, c.redeem(c.code(alice), assertion(c, key, nil)...), http.StatusUnauthorized, "invalid_client", "404")
 
 		c = byKey("/unreachable", `,"jwks_uri":"`+site.URL+`/walled-jwks"`)
 		isOAuthError(t, c.redeem(c.code(alice), assertion(c, key, nil)...), http.StatusServiceUnavailable, "temporarily_unavailable")

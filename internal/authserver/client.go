@@ -3,10 +3,8 @@ package authserver
 import (
 	"cmp"
 	"crypto/rand"
-	"encoding/base64"
 	"encoding/json"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/oauth"
@@ -17,6 +15,7 @@ import (
 type Client struct {
 	Name         string   `json:"n,omitempty"`
 	RedirectURIs []string `json:"r"`
+	URIDigests   string   `json:"h,omitempty"` // of the redirect URIs that its ID has no room for
 	SecretDigest string   `json:"s,omitempty"`
 	Nonce        string   `json:"x,omitempty"` // tells two registrations of one product apart
 
@@ -40,11 +39,23 @@ type metadata struct {
 	JWKS         json.RawMessage `json:"jwks"`
 }
 
+// A name is cut to maxName characters, and down to minName to keep a client ID short.
 const (
-	idPrefix    = "mcpc_"
-	maxClientID = 4096
-	maxName     = 100
+	maxName = 100
+	minName = 20
 )
+
+// readMetadata takes JSON or, from a client that sends everything so, a form.
+func readMetadata(body []byte) (m metadata, ok bool) {
+	if body = trim(body); isJSON(body) {
+		err := json.Unmarshal(body, &m)
+		return m, err == nil
+	}
+	form, err := ReadParams(body)
+	m.Name, m.AuthMethod = form.Get("client_name"), form.Get("token_endpoint_auth_method")
+	m.RedirectURIs = append(form["redirect_uris"], form["redirect_uris[]"]...)
+	return m, err == nil && m.RedirectURIs != nil && len(form["client_name"]) <= 1 && len(form["token_endpoint_auth_method"]) <= 1
+}
 
 // client keeps the redirect URIs that are permitted, so that one odd URI does
 // not shut a client out.
@@ -62,8 +73,8 @@ func (m metadata) client() (Client, error) {
 // the registration. It needs no key, since anyone may register anything, so it
 // also outlives every key rotation.
 func Register(body []byte) (map[string]any, error) {
-	var m metadata
-	if json.Unmarshal(body, &m) != nil {
+	m, ok := readMetadata(body)
+	if !ok {
 		return nil, Errorf("invalid_client_metadata", "the request is not a JSON object of client metadata")
 	}
 	c, err := m.client()
@@ -78,35 +89,19 @@ func Register(body []byte) (map[string]any, error) {
 		"response_types":             []string{"code"},
 		"token_endpoint_auth_method": oauth.AuthNone,
 	}
-	if c.Name != "" {
-		reply["client_name"] = c.Name
-	}
 	if m.AuthMethod == oauth.AuthPost || m.AuthMethod == oauth.AuthBasic {
 		secret := rand.Text() + rand.Text()
 		c.SecretDigest = seal.Digest(secret)
 		reply["token_endpoint_auth_method"], reply["client_secret"], reply["client_secret_expires_at"] = m.AuthMethod, secret, 0
 	}
-	packed, _ := json.Marshal(c)
-	id := seal.Sign("", idPrefix, idPrefix+base64.RawURLEncoding.EncodeToString(packed)) // the tag is a checksum
-	if len(id) > maxClientID {
+	if len(c.pack()) > maxClientID {
 		return nil, Errorf("invalid_client_metadata", "the redirect URIs are too long: the limit is about 2,500 characters in all")
 	}
-	reply["client_id"] = id
-	return reply, nil
-}
-
-// unpack reads a client ID from Register, and checks it as if it were new.
-func unpack(id string) (Client, error) {
-	text, ok := seal.Verify("", idPrefix, id)
-	packed, err := base64.RawURLEncoding.DecodeString(strings.TrimPrefix(text, idPrefix))
-	var sent Client
-	if ok && err == nil && len(id) <= maxClientID && json.Unmarshal(packed, &sent) == nil {
-		if c, err := (metadata{Name: sent.Name, RedirectURIs: sent.RedirectURIs}).client(); err == nil {
-			c.SecretDigest = sent.SecretDigest
-			return c, nil
-		}
+	if c = c.shortened(); c.Name != "" {
+		reply["client_name"] = c.Name
 	}
-	return Client{}, Errorf(InvalidClient, "the client_id is not known here; the client has to register again")
+	reply["client_id"] = c.pack()
+	return reply, nil
 }
 
 // Title is the name to show a person.

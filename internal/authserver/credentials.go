@@ -72,7 +72,7 @@ func (d *Directory) Authenticate(ctx context.Context, c Credentials, b *TicketBo
 	}
 	for _, doubted := range []bool{false, true} { // the client may have a new key
 		if client.jwksURI != "" {
-			if client.jwks, err = d.fetch(ctx, client.jwksURI, doubted); err != nil {
+			if client.jwks, err = d.fetch(ctx, source{keySet, client.jwksURI}, doubted); err != nil {
 				return err
 			}
 		}
@@ -88,13 +88,18 @@ const maxAssertionLifetime = 2 * time.Hour
 // provenBy checks the assertion. One may be replayed while it lasts: alone it
 // redeems nothing.
 func (c Credentials) provenBy(jwks []byte, audiences []string) bool {
-	var set struct{ Keys []json.RawMessage } // one by one, so that a key of an unknown kind spoils no other
-	_ = json.Unmarshal(jwks, &set)           // without keys, nothing verifies
-	return slices.ContainsFunc(set.Keys, func(text json.RawMessage) bool {
+	return slices.ContainsFunc(keysIn(jwks), func(text json.RawMessage) bool {
 		var key jose.JSONWebKey
 		var claims jwt.Claims
 		return key.UnmarshalJSON(text) == nil && c.assertion.Claims(key.Public().Key, &claims) == nil &&
 			claims.Expiry != nil && time.Until(claims.Expiry.Time()) < maxAssertionLifetime &&
 			claims.Validate(jwt.Expected{Issuer: c.ClientID, Subject: c.ClientID, AnyAudience: audiences}) == nil
 	})
+}
+
+// keysIn leaves the keys unread, so that one of an unknown kind spoils no other.
+func keysIn(jwks []byte) []json.RawMessage {
+	var set struct{ Keys []json.RawMessage }
+	_ = json.Unmarshal(jwks, &set) // without keys, nothing verifies
+	return set.Keys
 }

@@ -3,6 +3,8 @@ package authserver
 import (
 	"context"
 	"encoding/json"
+	"errors"
+	"net/http"
 	"net/url"
 	"regexp"
 	"slices"
@@ -19,7 +21,7 @@ import (
 const (
 	maxDocument  = 64 << 10
 	maxDocuments = 512
-	minFreshness = 10 * time.Second // also the pause after a failed fetch
+	minFreshness = 10 * time.Second // also the pause after a fetch that a copy has stood in for
 	usualFresh   = 5 * time.Minute
 	maxStaleness = 24 * time.Hour
 )
@@ -28,21 +30,28 @@ const (
 type Directory struct {
 	http    *oauth.HTTPClient
 	pinned  map[string]Client
-	copies  *lru.Cache[string, document]
+	copies  *lru.Cache[source, document]
 	fetches singleflight.Group
 }
 
-// document is the last good copy of a URL, or why there is none.
+// source is a URL, and the kind of document that is expected there.
+type source struct{ kind, url string }
+
+const (
+	clientDocument = "client"
+	keySet         = "keys"
+)
+
+// document is the last good copy from a source.
 type document struct {
 	body             []byte
-	err              error
 	fetched, freshTo time.Time
 	tried            time.Time // the latest fetch, good or not
 }
 
 // NewDirectory takes documents, by URL, that are never fetched.
 func NewDirectory(http *oauth.HTTPClient, pinned map[string]string) (*Directory, error) {
-	copies, err := lru.New[string, document](maxDocuments)
+	copies, err := lru.New[source, document](maxDocuments)
 	d := &Directory{http: http, pinned: map[string]Client{}, copies: copies}
 	for id, body := range pinned {
 		if err := checkDocumentURL(id); err != nil {
@@ -66,7 +75,7 @@ func (d *Directory) Find(ctx context.Context, id string) (Client, error) {
 	if err := checkDocumentURL(id); err != nil {
 		return Client{}, err
 	}
-	body, err := d.fetch(ctx, id, false)
+	body, err := d.fetch(ctx, source{clientDocument, id}, false)
 	if err != nil {
 		return Client{}, err
 	}
@@ -104,38 +113,54 @@ func readDocument(id string, body []byte) (Client, error) {
 	return c, nil
 }
 
-// fetch returns a URL's body from the cache while it is fresh, and for a day
-// longer if the URL stops answering. A caller who doubts the copy gets a new
-// one, unless the URL has only just been tried.
-func (d *Directory) fetch(ctx context.Context, target string, doubted bool) ([]byte, error) {
-	got, _, _ := d.fetches.Do(target, func() (any, error) {
-		doc, _ := d.copies.Get(target)
+// fetch returns a document from the cache while it is fresh, and until it is a
+// day old if its site is down. Any other failure ends the copy, and no failure is
+// remembered. A caller who doubts the copy gets a new one, unless the URL has only
+// just been tried.
+func (d *Directory) fetch(ctx context.Context, from source, doubted bool) ([]byte, error) {
+	body, err, _ := d.fetches.Do(from.kind+" "+from.url, func() (any, error) {
+		doc, _ := d.copies.Get(from)
 		if time.Since(doc.tried) < minFreshness || !doubted && time.Now().Before(doc.freshTo) {
-			return doc, nil
+			return doc.body, nil
 		}
-		reply, err := d.http.Get(context.WithoutCancel(ctx), target)
+		reply, err := d.http.Get(context.WithoutCancel(ctx), from.url)
 		now := time.Now()
-		switch {
-		case err == nil && reply.OK() && len(reply.Body) > maxDocument:
-			doc = document{err: Errorf(InvalidClient, "%s is larger than the limit of 64 KiB", oauth.Redact(target))}
-		case err == nil && reply.OK() && json.Valid(reply.Body):
+		if err = from.check(reply, err); err == nil {
 			doc = document{body: reply.Body, fetched: now, freshTo: now.Add(freshness(reply.Header.Get("Cache-Control")))}
-		case oauth.Is(err, oauth.Refused):
-			doc = document{err: Errorf(InvalidClient, "%v", err)}
-		case now.Sub(doc.fetched) < maxStaleness:
-		case err == nil && reply.OK():
-			doc = document{err: Errorf(InvalidClient, "%s does not answer with JSON", oauth.Redact(target))}
-		case err == nil:
-			doc = document{err: Errorf(Unavailable, "%s answers with %s; try again, or have the operator pin it with `client_document`", oauth.Redact(target), reply.Describe())}
-		default:
-			doc = document{err: Errorf(Unavailable, "%v", err)}
+		} else if e, _ := errors.AsType[*Error](err); e.Code != Unavailable || now.Sub(doc.fetched) >= maxStaleness {
+			d.copies.Remove(from)
+			return []byte(nil), err
 		}
 		doc.tried = now
-		d.copies.Add(target, doc)
-		return doc, nil
+		d.copies.Add(from, doc)
+		return doc.body, nil
 	})
-	doc := got.(document)
-	return doc.body, doc.err
+	return body.([]byte), err
+}
+
+// check judges the outcome of a fetch. Its error is Unavailable if that says
+// nothing about the document, and InvalidClient if the document is gone or unfit.
+func (from source) check(reply oauth.Reply, err error) error {
+	where := oauth.Redact(from.url)
+	switch status := reply.Status; {
+	case oauth.Is(err, oauth.Refused):
+		return Errorf(InvalidClient, "%v", err)
+	case err != nil:
+		return Errorf(Unavailable, "%v", err)
+	case status >= 500, status == http.StatusTooManyRequests, status == http.StatusRequestTimeout, reply.Header.Get("Cf-Mitigated") != "":
+		return Errorf(Unavailable, "%s answers with %s; try again, or have the operator pin it with `client_document`", where, reply.Describe())
+	case status != http.StatusOK:
+		return Errorf(InvalidClient, "%s answers with %s; if that site blocks the gateway, the operator can pin the client with `client_document`", where, reply.Describe())
+	case len(reply.Body) > maxDocument:
+		return Errorf(InvalidClient, "%s is larger than the limit of 64 KiB", where)
+	case !json.Valid(reply.Body):
+		return Errorf(InvalidClient, "%s does not answer with JSON", where)
+	case from.kind == clientDocument:
+		_, err = readDocument(from.url, reply.Body)
+	case len(keysIn(reply.Body)) == 0:
+		return Errorf(InvalidClient, "%s is not a key set with any keys", where)
+	}
+	return err
 }
 
 var maxAge = regexp.MustCompile(`(?i)\bmax-age=(\d{1,8})|no-store|no-cache`)

@@ -63,10 +63,10 @@ func TestDocumentsAreCachedAndOutliveAnOutage(t *testing.T) {
 		{20 * time.Minute, s.document("two"), "one", 1},
 		{11 * time.Minute, s.document("two", "Cache-Control", "no-store"), "two", 2},
 		{minFreshness, s.document("three", "Cache-Control", "max-age=9999999"), "three", 3},
-		{time.Hour, testbed.Respond(http.StatusForbidden, ""), "three", 4},
-		{time.Hour, testbed.Respond(http.StatusOK, "<html>Just a moment"), "three", 5},
-		{maxStaleness, testbed.Respond(http.StatusForbidden, ""), Unavailable, 6},
-		{minFreshness, s.document("four"), "four", 7},
+		{time.Hour, testbed.Respond(http.StatusBadGateway, ""), "three", 4},
+		{time.Hour, testbed.Respond(http.StatusForbidden, "<html>Just a moment", "Cf-Mitigated", "challenge"), "three", 5},
+		{maxStaleness, testbed.Respond(http.StatusTooManyRequests, ""), Unavailable, 6},
+		{0, s.document("four"), "four", 7},
 	} {
 		s.age(step.after)
 		s.Intercept("/client", step.serve)
@@ -76,6 +76,33 @@ func TestDocumentsAreCachedAndOutliveAnOutage(t *testing.T) {
 		}
 		if fetches := len(s.Requests("/client")); c.Name != step.want || fetches != step.fetches {
 			t.Fatalf("step %d: got %q after %d fetches, want %q after %d", i, c.Name, fetches, step.want, step.fetches)
+		}
+	}
+}
+
+func TestAWithdrawnDocumentEndsItsCopy(t *testing.T) {
+	s := newClientSite(t)
+	for _, from := range []source{{clientDocument, s.URL + "/client"}, {keySet, s.URL + "/client"}} {
+		good := s.document("Chat")
+		if from.kind == keySet {
+			good = testbed.Respond(http.StatusOK, `{"keys":[{}]}`)
+		}
+		for i, withdrawn := range []testbed.Interceptor{
+			testbed.Respond(http.StatusNotFound, ""), testbed.Respond(http.StatusGone, ""), testbed.Respond(http.StatusUnauthorized, ""),
+			testbed.Respond(http.StatusForbidden, ""), testbed.Respond(http.StatusMovedPermanently, "", "Location", "/"),
+			testbed.Respond(http.StatusNoContent, ""), testbed.Respond(http.StatusOK, "<html>For sale"), testbed.Respond(http.StatusOK, "{}"),
+		} {
+			expect := func(serve testbed.Interceptor, want string) {
+				s.Intercept("/client", serve)
+				_, err := s.fetch(t.Context(), from, false)
+				if e, _ := errors.AsType[*Error](err); (e == nil) != (want == "") || e != nil && e.Code != want {
+					t.Fatalf("%s, answer %d: got %v, want %q", from.kind, i, err, want)
+				}
+			}
+			expect(good, "")
+			s.age(usualFresh)
+			expect(withdrawn, InvalidClient)
+			expect(testbed.Respond(http.StatusBadGateway, ""), Unavailable) // an outage does not bring it back
 		}
 	}
 }

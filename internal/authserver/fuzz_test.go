@@ -26,6 +26,8 @@ func checkRedirect(t *testing.T, uri string) {
 func FuzzRegister(f *testing.F) {
 	f.Add(`{"client_name":"Editor","redirect_uris":["cursor://app/cb","data:x","http://[::1]:1/"],"token_endpoint_auth_method":"client_secret_post"}`)
 	f.Add(`{"redirect_uris":["https://app.example/cb?a=b"]}`)
+	f.Add(`{"client_name":"` + strings.Repeat("<é", 50) + `","redirect_uris":["app:cb","https://app.example/` + strings.Repeat("a", 400) + `"]}`)
+	f.Add(`client_name=Editor&redirect_uris=app:cb`)
 	f.Fuzz(func(t *testing.T, body string) {
 		reply, err := Register([]byte(body))
 		if err != nil {
@@ -33,11 +35,15 @@ func FuzzRegister(f *testing.F) {
 		}
 		id := reply["client_id"].(string)
 		c, err := unpack(id)
-		if err != nil || IsDocument(id) || !slices.Equal(c.RedirectURIs, reply["redirect_uris"].([]string)) || c.Public() != (reply["client_secret"] == nil) {
+		uris := reply["redirect_uris"].([]string)
+		if err != nil || IsDocument(id) || c.Public() != (reply["client_secret"] == nil) || len(uris) <= 5 && len(id) > shortClientID {
 			t.Fatalf("%v came back as %v, %v", reply, c, err)
 		}
-		for _, uri := range c.RedirectURIs {
+		for _, uri := range uris {
 			checkRedirect(t, uri)
+			if _, ok := c.redirectFor(uri); !ok {
+				t.Fatalf("%q is not registered", uri)
+			}
 		}
 	})
 }
@@ -128,6 +134,22 @@ func FuzzCredentials(f *testing.F) {
 		c, err := ReadCredentials(&http.Request{Header: http.Header{"Authorization": {authorization}}}, form)
 		if err == nil && (c.ClientID == "" || c.assertion != nil && c.provenBy([]byte(jwks), []string{"https://gateway.example"})) {
 			t.Fatalf("accepted %+v", c)
+		}
+	})
+}
+
+func FuzzParams(f *testing.F) {
+	f.Add("a=b&a=c+d\n")
+	f.Add(`{"a":["b",null,{}],"c":1}`)
+	f.Add("--x\r\nContent-Disposition: form-data; name=\"a\"\r\n\r\nb\r\n--x--")
+	f.Fuzz(func(t *testing.T, body string) {
+		params, err := ReadParams([]byte(body))
+		if err != nil {
+			return
+		}
+		form := strings.ReplaceAll(params.Encode(), "-", "%2D") // or it could begin like a multipart form
+		if again, err := ReadParams([]byte(form)); err != nil || again.Encode() != params.Encode() {
+			t.Fatalf("%v came back as %v, %v", params, again, err)
 		}
 	})
 }

@@ -24,12 +24,11 @@ func permitted(uri string) bool {
 
 // redirectFor returns the URI that a request means, if the client registered it.
 func (c Client) redirectFor(asked string) (string, bool) {
-	if asked == "" && len(c.RedirectURIs) == 1 {
+	if asked == "" && len(c.RedirectURIs) == 1 && c.URIDigests == "" {
 		return c.RedirectURIs[0], true
 	}
-	return asked, permitted(asked) && slices.ContainsFunc(c.RedirectURIs, func(uri string) bool {
-		return withoutLoopbackPort(uri) == withoutLoopbackPort(asked)
-	})
+	same := func(uri string) bool { return withoutLoopbackPort(uri) == withoutLoopbackPort(asked) }
+	return asked, permitted(asked) && (slices.ContainsFunc(c.RedirectURIs, same) || c.hasDigestOf(asked))
 }
 
 // withoutLoopbackPort lets a native app listen on whichever port is free.

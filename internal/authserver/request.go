@@ -48,7 +48,7 @@ func (d *Directory) ReadRequest(ctx context.Context, query url.Values) (Request,
 	}
 	uri, ok := client.redirectFor(query.Get("redirect_uri"))
 	if !ok {
-		return Request{}, Errorf(InvalidRequest, "the redirect_uri is not one that the client registered")
+		return Request{}, Errorf(InvalidRequest, "the redirect_uri is not one that the client registered, or is missing")
 	}
 	if len(query.Get("state")) > maxState {
 		return Request{}, Errorf(InvalidRequest, "state is longer than the limit of %d characters", maxState)
