@@ -9,7 +9,6 @@ import (
 	"regexp"
 	"strings"
 	"time"
-	"unicode/utf8"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
@@ -19,8 +18,6 @@ import (
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
 )
-
-const maxIdentity = 1024
 
 var (
 	fixedTemplate = regexp.MustCompile(`^([^{]|\{(env|file|system)\.)*$`)
@@ -48,41 +45,18 @@ func (h *Handler) provisionIdentity(ctx caddy.Context) error {
 	if err := h.Authenticate.Provision(ctx); err != nil {
 		return fmt.Errorf("authenticate: %w", err)
 	}
+	h.signIn = access.NewSignIn(ctx, h.Authenticate, h.Actor, h.Tenant, h.rules)
 	return nil
 }
 
 // authenticate runs the operator's handlers and reports whether they let the
 // request through. If not, they have answered it or returned an error.
 func (h *Handler) authenticate(w http.ResponseWriter, r *http.Request) (passed bool, err error) {
-	if len(h.Authenticate) == 0 {
-		return true, nil
-	}
-	err = h.Authenticate.Compile(caddyhttp.HandlerFunc(func(http.ResponseWriter, *http.Request) error {
-		passed = true
-		return nil
-	})).ServeHTTP(w, r)
-	return passed && err == nil, err
+	return h.signIn.Authenticate(w, r)
 }
 
 // identify resolves the actor and the tenant of a request that has passed authenticate.
-func (h *Handler) identify(r *http.Request) (who record.Identity, err error) {
-	if who.Actor, err = resolve(r, "actor", h.Actor); err == nil && h.Tenant != "" {
-		who.Tenant, err = resolve(r, "tenant", h.Tenant)
-	}
-	return who, err
-}
-
-// resolve refuses an unknown placeholder: left literal, it would be everybody's name.
-func resolve(r *http.Request, setting, template string) (string, error) {
-	value, err := access.Replacer(r).ReplaceOrErr(template, true, true)
-	switch {
-	case err != nil || strings.TrimSpace(value) == "":
-		return "", problem.Forbidden("The gateway cannot tell who you are: its %s, %s, is empty for this request. Sign in, or ask the operator to check `%[1]s` and `authenticate`.", setting, template)
-	case len(value) > maxIdentity || !utf8.ValidString(value):
-		return "", problem.Forbidden("The %s must be UTF-8 text of at most %d bytes.", setting, maxIdentity)
-	}
-	return value, nil
-}
+func (h *Handler) identify(r *http.Request) (record.Identity, error) { return h.signIn.Identify(r) }
 
 // identifyCaller finds out who is behind an MCP request. If handled, the
 // handlers in authenticate have answered it, or err is theirs.
@@ -119,12 +93,14 @@ func (x *mcpCall) identifyOrChallenge() (who record.Identity, handled bool, err 
 	muted := &mutedWriter{}
 	passed, err := x.h.authenticate(muted, x.r)
 	e, _ := errors.AsType[caddyhttp.HandlerError](err)
+	var why string
 	switch status := max(muted.status, e.StatusCode); {
 	case passed:
 		maps.Copy(x.w.Header(), muted.header)
 		if who, err = x.h.identify(x.r); err == nil {
 			return who, false, nil
 		}
+		why = " " + err.Error()
 	case err != nil && e.StatusCode/100 != 4:
 		return who, true, err
 	case status >= 500 || status == http.StatusTooManyRequests:
@@ -134,7 +110,7 @@ func (x *mcpCall) identifyOrChallenge() (who record.Identity, handled bool, err 
 	for _, other := range muted.header.Values("WWW-Authenticate") {
 		x.w.Header().Add("WWW-Authenticate", other)
 	}
-	return who, false, problem.New(http.StatusUnauthorized, "Sign in to the gateway. An MCP client that supports OAuth does so by itself.")
+	return who, false, problem.New(http.StatusUnauthorized, "Sign in to the gateway. An MCP client that supports OAuth does so by itself.%s", why)
 }
 
 // mutedWriter keeps a handler's status and headers, and drops its body.

@@ -16,11 +16,16 @@ import (
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/testbed/assert"
 )
 
-// signInByHeader turns the authorization server on, behind a sign-in that wants X-User.
+// signInByHeader turns the authorization server on, behind a sign-in that takes
+// the word of X-User and X-Tenant.
 func signInByHeader(options string) string {
 	return `authenticate {
 		@stranger not header X-User *
-		respond @stranger 401
+		route {
+			respond @stranger 401
+			request_header X-User {header.X-User}
+			request_header X-Tenant {header.X-Tenant}
+		}
 	}
 	authorization_server {
 		` + options + `

@@ -1,5 +1,5 @@
 // Package access decides which requests may come in: by their Host and Origin,
-// and by a server's allow rule.
+// by who is calling, and by a server's allow rule.
 package access
 
 import (
@@ -19,11 +19,13 @@ type Rule struct {
 	server   string
 	matchers caddyhttp.MatcherSets
 	reads    inputs
+	sources  func() sources // NewSignIn extends them to what variables and maps read
 }
 
 // NewRule takes the loaded matchers, and the JSON from which they were loaded.
 func NewRule(server string, matchers caddyhttp.MatcherSets, config []byte) *Rule {
-	return &Rule{server, matchers, inputsOf(config)}
+	reads := inputsOfRule(config)
+	return &Rule{server, matchers, reads, func() sources { return recipes{}.trace(reads) }}
 }
 
 // Headers returns the names of the request headers that the rule reads.
@@ -42,11 +44,25 @@ func (rule *Rule) Admit(r *http.Request, snapshot *person.Snapshot) error {
 	if rule == nil {
 		return nil
 	}
-	advice := "Ask the gateway's operator for access."
 	if snapshot != nil {
-		defer restore(r, snapshot)()
-		advice = "Ask the gateway's operator for access, then sign in again from your client."
+		defer rule.restore(r, snapshot)()
+		return rule.judge(r, "Ask the gateway's operator for access, then sign in again from your client.")
 	}
+	advice := "Ask the gateway's operator for access."
+	// A claim lets nobody in, but it may keep them out. Otherwise "not in this group"
+	// would admit everyone behind a proxy that is missing from trusted_proxies.
+	if c := claimsOf(r); c != nil {
+		advice += c.explain(rule.sources())
+		undo := c.hide(r)
+		err := rule.judge(r, advice)
+		if undo(); err != nil {
+			return err
+		}
+	}
+	return rule.judge(r, advice)
+}
+
+func (rule *Rule) judge(r *http.Request, advice string) error {
 	if ok, err := rule.matchers.AnyMatchWithError(r); !ok || err != nil {
 		p := problem.Forbidden("You may not use %s. %s", rule.server, advice)
 		p.Cause = err

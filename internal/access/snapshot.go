@@ -6,43 +6,51 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/caddyserver/caddy/v2"
-	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	jsonv1 "github.com/go-json-experiment/json/v1"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/person"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem"
 )
 
-// maxSnapshot keeps a gateway token within Caddy's limit on headers.
+// maxSnapshot bounds a person's record, and what a node keeps for each gateway token.
 const maxSnapshot = 8 << 10
 
 // Snapshot records the sign-in of a request that has passed authenticate; sent
 // is its header from before that. It keeps what the rule reads and, if there is
-// room, the other headers that authenticate set, which a map, a plugin or a
-// later rule may read.
+// room, what its maps read and the other headers that authenticate set, which a
+// plugin or a later rule may read.
 func (rule *Rule) Snapshot(r *http.Request, sent http.Header) (person.Snapshot, error) {
-	var reads inputs
-	if rule != nil {
-		reads = rule.reads
+	if rule == nil {
+		rule = NewRule("", nil, nil)
 	}
-	least := person.Snapshot{Header: http.Header{}, Placeholders: map[string]string{}}
-	for _, key := range append([]string{authPrefix + "user.id"}, reads.placeholders...) {
+	if c := claimsOf(r); c != nil {
+		defer c.hide(r)()
+	}
+	least := person.Snapshot{Header: http.Header{}, Placeholders: map[string]string{}, Vouched: true}
+	for _, key := range append([]string{userKey}, rule.reads.placeholders...) {
 		least.Placeholders[key], _ = Replacer(r).GetString(key)
 	}
 	header := r.Header.Clone()
 	header.Del("Authorization") // the person's own credentials go into no token
 	header.Del("Cookie")
-	for _, name := range reads.headers {
+	for _, name := range rule.reads.headers {
 		least.Header[name] = header[name]
 	}
 	if !fits(least) {
 		return least, problem.Forbidden("What `allow` reads of your sign-in is over %d bytes, too much for a gateway token. The operator should have `authenticate` copy less.", maxSnapshot)
 	}
-	more := person.Snapshot{Header: maps.Clone(least.Header), Placeholders: least.Placeholders}
+	more := person.Snapshot{Header: http.Header{}, Placeholders: maps.Clone(least.Placeholders), Vouched: true}
 	for name, values := range header {
-		if !slices.Equal(values, sent[name]) {
+		if sent[name] == nil { // or some of it could be the caller's
 			more.Header[name] = values
+		}
+	}
+	for _, name := range rule.sources().headers {
+		more.Header[name] = header[name]
+	}
+	for _, made := range rule.sources().copies {
+		if !slices.Contains(made.from.headers, "Authorization") && !slices.Contains(made.from.headers, "Cookie") {
+			more.Placeholders[made.key], _ = Replacer(r).GetString(made.key)
 		}
 	}
 	if fits(more) {
@@ -62,6 +70,22 @@ func (rule *Rule) Covers(s *person.Snapshot) bool {
 	return rule == nil || s != nil && hasAll(s.Header, rule.reads.headers) && hasAll(s.Placeholders, rule.reads.placeholders)
 }
 
+// Abridge returns the snapshot without the headers that the rule does not depend on.
+func (rule *Rule) Abridge(s *person.Snapshot) *person.Snapshot {
+	if rule == nil {
+		return nil
+	}
+	short := &person.Snapshot{Header: maps.Clone(s.Header), Placeholders: s.Placeholders}
+	maps.DeleteFunc(short.Header, func(name string, _ []string) bool { return !slices.Contains(rule.sources().headers, name) })
+	return short
+}
+
+// MakesDoWith reports whether a snapshot that was abridged, perhaps for another
+// rule, has every header that this one depends on.
+func (rule *Rule) MakesDoWith(s *person.Snapshot) bool {
+	return rule == nil || s != nil && !rule.reads.unknown && hasAll(s.Header, rule.sources().headers)
+}
+
 func hasAll[V any](m map[string]V, keys []string) bool {
 	return !slices.ContainsFunc(keys, func(key string) bool {
 		_, ok := m[key]
@@ -70,26 +94,18 @@ func hasAll[V any](m map[string]V, keys []string) bool {
 }
 
 // restore makes r look as the sign-in did. The result puts its own headers back.
-func restore(r *http.Request, s *person.Snapshot) (undo func()) {
-	sent := maps.Clone(r.Header)
-	setHeader := func(to http.Header) {
-		clear(r.Header) // in place, because placeholders read this very map
-		maps.Copy(r.Header, to)
+func (rule *Rule) restore(r *http.Request, s *person.Snapshot) (undo func()) {
+	from := rule.sources()
+	undo = showOnly(r, s.Header, from.query && !fromTrustedProxy(r.Context()))
+	for _, made := range from.copies { // a handler before ours may have filled it from the client's headers
+		setPlaceholder(r, made.key, s.Placeholders[made.key])
 	}
-	setHeader(s.Header)
 	for key, value := range s.Placeholders {
 		// A placeholder that this request has anyway, such as the output of a map
 		// outside authenticate, keeps its present value.
-		if name, isVar := strings.CutPrefix(key, varPrefix); isVar {
-			caddyhttp.SetVar(r.Context(), name, value)
-		} else if _, present := Replacer(r).Get(key); !present || strings.HasPrefix(key, authPrefix) {
-			Replacer(r).Set(key, value)
+		if _, present := Replacer(r).Get(key); !present || strings.HasPrefix(key, varPrefix) || strings.HasPrefix(key, authPrefix) {
+			setPlaceholder(r, key, value)
 		}
 	}
-	return func() { setHeader(sent) }
-}
-
-// Replacer returns the placeholders of a request that Caddy is serving.
-func Replacer(r *http.Request) *caddy.Replacer {
-	return r.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer)
+	return undo
 }

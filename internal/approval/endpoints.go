@@ -60,14 +60,16 @@ func register(r *http.Request) (any, error) {
 }
 
 func readClientForm(r *http.Request) (url.Values, authserver.Credentials, error) {
-	if r.ParseForm() != nil || len(r.PostForm) == 0 {
-		return nil, authserver.Credentials{}, authserver.Errorf(authserver.InvalidRequest, "send a form (application/x-www-form-urlencoded) of at most 64 KiB")
+	body, err := io.ReadAll(r.Body)
+	form, unreadable := authserver.ReadParams(body)
+	if err != nil || unreadable != nil || len(form) == 0 {
+		return nil, authserver.Credentials{}, authserver.Errorf(authserver.InvalidRequest, "send a form (application/x-www-form-urlencoded) of at most 64 KiB, with no parameter repeated")
 	}
-	if err := authserver.Unambiguous(r.PostForm); err != nil {
+	if err := authserver.Unambiguous(form); err != nil {
 		return nil, authserver.Credentials{}, err
 	}
-	client, err := authserver.ReadCredentials(r, r.PostForm)
-	return r.PostForm, client, err
+	client, err := authserver.ReadCredentials(r, form)
+	return form, client, err
 }
 
 func (s *Service) redeem(r *http.Request) (any, error) {
@@ -88,6 +90,9 @@ func (s *Service) redeem(r *http.Request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
+	if seen := &p.approval.Snapshot; !seen.Vouched && !s.SignIn.Believes(ctx, s.Rules[c.Server.Name], seen) {
+		return nil, authserver.Errorf(authserver.InvalidGrant, "the approval may rest on a header that no longer counts; authorize again")
+	}
 	var next string
 	if field == "code" {
 		next, err = s.redeemCode(ctx, p, form.Get("code_verifier"), form.Get("redirect_uri"))
@@ -101,7 +106,7 @@ func (s *Service) redeem(r *http.Request) (any, error) {
 		return nil, err
 	}
 	return map[string]any{
-		"access_token": s.issue(p, c.Target), "token_type": "Bearer", "expires_in": int(s.TokenLifetime.Seconds()),
+		"access_token": s.issue(p, c.Target, len(client.ClientID)+len(next)), "token_type": "Bearer", "expires_in": int(s.TokenLifetime.Seconds()),
 		"refresh_token": next, "scope": gatewayScope,
 	}, nil
 }

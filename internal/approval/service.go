@@ -21,6 +21,7 @@ type Service struct {
 	Store    record.Store
 	Memory   *Memory
 	Catalog  *upstream.Catalog
+	SignIn   *access.SignIn
 	Rules    access.Rules
 	Sessions *session.Manager
 	Clients  *authserver.Directory

@@ -15,5 +15,9 @@ type Snapshot struct {
 	Header       http.Header       `json:"header,omitempty"`
 	Placeholders map[string]string `json:"placeholders,omitempty"`
 
+	// Vouched says that nothing here, nor the person's identity, rests on the
+	// caller's own word. Earlier versions did not check that.
+	Vouched bool `json:"vouched,omitempty"`
+
 	Unknown jsontext.Value `json:",embed"`
 }
