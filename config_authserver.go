@@ -49,7 +49,7 @@ func (h *Handler) provisionApprovals(ctx caddy.Context) error {
 	}
 	h.approvals = &approval.Service{
 		Store: h.store, Memory: h.node.gatewayTokens, Catalog: h.catalog, Rules: h.rules, Sessions: h.sessions, Clients: clients, Log: h.log,
-		TokenLifetime: lifetime, HasTenants: h.Tenant != "",
+		TokenLifetime: lifetime, HasTenants: h.Tenant != "", SignIn: h.signIn,
 	}
 	return nil
 }

@@ -85,6 +85,7 @@ type Handler struct {
 
 	catalog   *upstream.Catalog
 	origins   *access.Origins
+	signIn    *access.SignIn
 	rules     access.Rules
 	bodies    *relay.Reader
 	node      *node

@@ -247,7 +247,7 @@ func (r *remote) start(more int) remoteNode {
 	for i := range more {
 		h.Servers = append(h.Servers, &Server{Name: fmt.Sprint("more", i), URL: simOrigin + "/mcp"})
 	}
-	assert.NoError(r, errors.Join(h.provisionCatalog(ctx), h.provisionAccess(ctx)))
+	assert.NoError(r, errors.Join(h.provisionCatalog(ctx), h.provisionAccess(ctx), h.provisionIdentity(ctx)))
 	for _, s := range h.catalog.Servers {
 		s.Transport, s.HTTP.Direct = r, r
 	}

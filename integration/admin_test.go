@@ -19,7 +19,7 @@ import (
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/testbed/assert"
 )
 
-const withSignIn = "authenticate {\nvars signed_in yes\n}\nauthorization_server\n"
+const withSignIn = "authenticate {\nrequest_header X-User {header.X-User}\nrequest_header X-Tenant {header.X-Tenant}\n}\nauthorization_server\n"
 
 // manage runs a subcommand and returns its output, or its errors if it is to fail.
 func (g *gateway) manage(exit int, args ...string) string {

@@ -291,7 +291,7 @@ func together(n int, do func(i int)) {
 
 func TestQuirksOfALongClientState(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, "authenticate {\nvars signed_in yes\n}\nauthorization_server", "")
+	w := newWorld(t, "authenticate {\nrequest_header X-User {header.X-User}\n}\nauthorization_server", "")
 	alice, state := w.person("alice"), strings.Repeat("s", 2048)
 	var metadata, client map[string]any
 	assert.NoError(t, assert.Must(alice.Get(testbed.MetadataPath)).JSON(&metadata))

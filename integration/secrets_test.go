@@ -35,6 +35,7 @@ func TestNoSecretIsLoggedShownOrStoredInTheClear(t *testing.T) {
 			forward_auth `+sso.URL+` {
 				uri /check
 			}
+			request_header X-User {header.X-User}
 			@broken header X-User broken
 			error @broken 500
 		}

@@ -285,7 +285,7 @@ func TestSignInConfigErrors(t *testing.T) {
 
 func TestStockClientSignsIn(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, "authenticate {\nvars signed_in yes\n}\nauthorization_server", "")
+	w := newWorld(t, "authenticate {\nrequest_header X-User {header.X-User}\n}\nauthorization_server", "")
 	client, err := w.person("alice").SignIn(t.Context(), w.publicURL+"/mcp/demo")
 	assert.NoError(t, err)
 	defer client.Close()

@@ -50,7 +50,7 @@ func (n *node) caddyfile() string {
 			tenant %s
 			actor {header.X-User}
 			authenticate {
-				vars signed_in yes
+				request_header X-User {header.X-User}
 			}
 			authorization_server
 			%s

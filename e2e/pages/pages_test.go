@@ -36,7 +36,7 @@ func TestPages(t *testing.T) {
 			encryption_key %[2]s
 			actor {header.X-User}
 			authenticate {
-				vars signed_in yes
+				request_header X-User {header.X-User}
 			}
 			authorization_server
 			server linear %[3]s

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"encoding/json"
 	"fmt"
+	"strings"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/e2e/internal/rig"
 )
@@ -53,7 +54,10 @@ func (w *world) caddyfile(site string) string {
 			encryption_key %[4]s
 			actor {header.X-User}
 			authenticate {
-				vars signed_in yes
+				request_header X-User {header.X-User}
+				request_header X-Tenant {header.X-Tenant}
+				request_header X-Group {header.X-Group}
+				request_header X-Unread `+strings.Repeat("x", 1400)+`
 			}
 			authorization_server
 			%[5]s

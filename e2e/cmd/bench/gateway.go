@@ -43,7 +43,7 @@ func (w *world) startGateway(t rig.T, b build, s setup) *proxy {
 		"storage counted " + cmp.Or(s.storage, files(t.TempDir())),
 	}
 	if s.signIn {
-		lines = append(lines, "authenticate {\nvars signed_in yes\n}", "authorization_server {\ntoken_lifetime 24h\n}")
+		lines = append(lines, "authenticate {\nrequest_header "+userHeader+" {header."+userHeader+"}\n}", "authorization_server {\ntoken_lifetime 24h\n}")
 	}
 	for i := range max(1, s.servers) {
 		lines = append(lines, fmt.Sprintf("server %s %s {\n%s\n}", serverName(i), w.upstream(s.path).endpoint(), s.rules))
