@@ -103,12 +103,6 @@ type Server struct {
 
 var errServerName = errors.New("the name must be 1 to 64 letters, digits, dots, hyphens or underscores, as in `server NAME URL`")
 
-// UnmarshalJSON is Caddy's strict decoding, with errors that quote no secret.
-func (h *Handler) UnmarshalJSON(config []byte) error {
-	type fields Handler // without this method
-	return setting.Conceal(caddy.StrictUnmarshalJSON(config, (*fields)(h)), config)
-}
-
 // provision checks the settings, and returns the server in its running form.
 //
 // Caddy's trace log prints a handler's exported fields, so this also clears
@@ -367,21 +361,4 @@ func (s *Server) loadRule(ctx caddy.Context) (*access.Rule, error) {
 		err = matchers.FromInterface(sets)
 	}
 	return access.NewRule(s.Name, matchers, config), setting.Conceal(err, config)
-}
-
-// withholdHeaders keeps from every server the headers that say who is calling.
-// It takes the JSON of authenticate.
-func (h *Handler) withholdHeaders(authenticate []byte) error {
-	private := upstream.HeadersNamedIn(authenticate)
-	for _, rule := range h.rules {
-		private = append(private, rule.Headers()...)
-	}
-	slices.Sort(private)
-	private = slices.Compact(private)
-	for _, s := range h.catalog.Servers {
-		if err := s.Headers.Withhold(h.identityHeaders, private); err != nil {
-			return fmt.Errorf("server %s: pass_headers: %w", s.Name, err)
-		}
-	}
-	return nil
 }

@@ -16,9 +16,11 @@ import (
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/access"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/approval"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/oauth"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/setting"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/telemetry"
 )
 
 var (
@@ -52,23 +54,14 @@ func (h *Handler) provisionIdentity(ctx caddy.Context) error {
 	return nil
 }
 
-// authenticate runs the operator's handlers and reports whether they let the
-// request through. If not, they have answered it or returned an error.
-func (h *Handler) authenticate(w http.ResponseWriter, r *http.Request) (passed bool, err error) {
-	return h.signIn.Authenticate(w, r)
-}
-
-// identify resolves the actor and the tenant of a request that has passed authenticate.
-func (h *Handler) identify(r *http.Request) (record.Identity, error) { return h.signIn.Identify(r) }
-
 // identifyCaller finds out who is behind an MCP request. If handled, the
 // handlers in authenticate have answered it, or err is theirs.
 func (x *mcpCall) identifyCaller() (who record.Identity, handled bool, err error) {
 	if x.h.approvals == nil {
-		if passed, err := x.h.authenticate(x.w, x.r); !passed {
+		if passed, err := x.h.signIn.Authenticate(x.w, x.r); !passed {
 			return who, true, err
 		}
-		who, err = x.h.identify(x.r)
+		who, err = x.h.signIn.Identify(x.r)
 		return who, false, err
 	}
 	scheme, text, _ := strings.Cut(first(x.r.Header["Authorization"]), " ")
@@ -94,13 +87,13 @@ func (x *mcpCall) identifyByToken(text string) (who record.Identity, err error) 
 // A refusal from there is meant for browsers, so the gateway's challenge replaces it.
 func (x *mcpCall) identifyOrChallenge() (who record.Identity, handled bool, err error) {
 	muted := &mutedWriter{}
-	passed, err := x.h.authenticate(muted, x.r)
+	passed, err := x.h.signIn.Authenticate(muted, x.r)
 	e, _ := errors.AsType[caddyhttp.HandlerError](err)
 	var why string
 	switch status := max(muted.status, e.StatusCode); {
 	case passed:
 		maps.Copy(x.w.Header(), muted.header)
-		if who, err = x.h.identify(x.r); err == nil {
+		if who, err = x.h.signIn.Identify(x.r); err == nil {
 			return who, false, nil
 		}
 		why = " " + err.Error()
@@ -132,3 +125,35 @@ func (w *mutedWriter) Header() http.Header {
 func (w *mutedWriter) WriteHeader(status int)      { w.status = status }
 func (w *mutedWriter) Write(p []byte) (int, error) { return len(p), nil }
 func (w *mutedWriter) Flush()                      {}
+
+// These are the placeholders for access logs. They cost nothing until they are read.
+const placeholderPrefix = "http.mcp_oauth."
+
+// placeholder returns those placeholders that every route sets.
+func placeholder(key string, about telemetry.Subject) (any, bool) {
+	switch key {
+	case placeholderPrefix + "actor":
+		return about.Actor, true
+	case placeholderPrefix + "tenant":
+		return about.Tenant, true
+	case placeholderPrefix + "server":
+		return about.Server, true
+	case placeholderPrefix + "account":
+		return about.Account, true
+	}
+	return nil, false
+}
+
+// placeholder adds those that only an MCP request has.
+func (x *mcpCall) placeholder(key string) (any, bool) {
+	switch key {
+	case placeholderPrefix + "method":
+		return oauth.Printable(x.message().Method), true
+	case placeholderPrefix + "tool":
+		if m := x.message(); m.Method == "tools/call" {
+			return oauth.Printable(m.Name), true
+		}
+		return "", true
+	}
+	return placeholder(key, x.subject())
+}

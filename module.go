@@ -13,19 +13,14 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
-	"net/http"
 	"slices"
-	"strings"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
-	"go.uber.org/zap"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/access"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/approval"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/oauth"
-	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/relay"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/seal"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/session"
@@ -104,6 +99,12 @@ type Handler struct {
 // CaddyModule returns the Caddy module information.
 func (*Handler) CaddyModule() caddy.ModuleInfo {
 	return caddy.ModuleInfo{ID: "http.handlers.mcp_oauth", New: func() caddy.Module { return new(Handler) }}
+}
+
+// UnmarshalJSON is Caddy's strict decoding, with errors that quote no secret.
+func (h *Handler) UnmarshalJSON(config []byte) error {
+	type fields Handler // without this method
+	return setting.Conceal(caddy.StrictUnmarshalJSON(config, (*fields)(h)), config)
 }
 
 // Provision checks the config and starts the gateway. It calls no provider and writes nothing.
@@ -210,6 +211,23 @@ func (h *Handler) provisionAccess(ctx caddy.Context) (err error) {
 	return err
 }
 
+// withholdHeaders keeps from every server the headers that say who is calling.
+// It takes the JSON of authenticate.
+func (h *Handler) withholdHeaders(authenticate []byte) error {
+	private := upstream.HeadersNamedIn(authenticate)
+	for _, rule := range h.rules {
+		private = append(private, rule.Headers()...)
+	}
+	slices.Sort(private)
+	private = slices.Compact(private)
+	for _, s := range h.catalog.Servers {
+		if err := s.Headers.Withhold(h.identityHeaders, private); err != nil {
+			return fmt.Errorf("server %s: pass_headers: %w", s.Name, err)
+		}
+	}
+	return nil
+}
+
 func (h *Handler) provisionStore(ctx caddy.Context) error {
 	h.keySources, h.EncryptionKeys = h.EncryptionKeys, nil // trace logs print a handler's exported fields
 	keys, err := h.readKeys()
@@ -267,81 +285,6 @@ func (h *Handler) Cleanup() error {
 	working.store.retire()
 	_, err := nodes.Delete(working.node.stores.key)
 	return err
-}
-
-// ServeHTTP routes a request.
-func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
-	if h.shell != nil {
-		return h.shell.serve(w, r, next)
-	}
-	public := access.PublicPath(r, h.catalog.Prefix)
-	path, ours := strings.CutPrefix(strings.TrimSuffix(public, "/"), h.catalog.Prefix)
-	name, isMCP := strings.CutPrefix(path, upstream.MCPPath)
-	if ours && isMCP {
-		if t, ok := h.catalog.Find(name); ok {
-			access.RestorePath(r, public)
-			return cmp.Or(h.byServer[t.Server], h).serveMCP(w, r, t)
-		}
-	}
-	var rt route
-	below, isRoute := strings.CutPrefix(path+"/", upstream.RoutePath)
-	found := ours && isRoute
-	if found {
-		rt, found = h.route(strings.TrimSuffix(below, "/"))
-	}
-	if !found && h.approvals != nil {
-		rt = route{methods: get, open: h.approvals.Metadata(public)}
-		found = rt.open != nil
-	}
-	if found {
-		access.RestorePath(r, public)
-		if advice := h.misplaced(r); advice != "" && !rt.secretQuery && access.IsDirectVisit(r, h.catalog.Origin) {
-			h.showProblem(w, r, problem.New(http.StatusNotFound, "%s", advice), upstream.Target{})
-			return nil
-		}
-		return h.serveRoute(w, r, rt)
-	}
-	if _, elsewhere := h.catalog.OtherPrefix(access.SentPath(r)); elsewhere || ours && (isMCP || isRoute) {
-		return h.passOn(w, r, next, ours && (isMCP || isRoute))
-	}
-	return next.ServeHTTP(w, r)
-}
-
-// passOn gives the next handler a request that has a mistyped name or another
-// prefix. If nobody there answers it, Caddy would send an empty 200.
-func (h *Handler) passOn(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler, mistyped bool) error {
-	prefix, _ := h.catalog.OtherPrefix(access.SentPath(r))
-	h = cmp.Or(h.byServer[nil], h) // the reply may be another gateway's stream
-	recorder := caddyhttp.NewResponseRecorder(w, nil, nil)
-	err := next.ServeHTTP(recorder, r)
-	unanswered := err == nil && recorder.Status() == 0
-	if mistyped {
-		if unanswered {
-			h.showProblem(w, r, h.noSuchName(), upstream.Target{})
-		}
-		return err
-	}
-	refused, _ := errors.AsType[caddyhttp.HandlerError](err)
-	if !unanswered && recorder.Status() != http.StatusNotFound && refused.StatusCode != http.StatusNotFound {
-		return err
-	}
-	advice := h.catalog.ExplainPrefix(prefix)
-	h.log.Warn("a request for one of the gateway's routes came under another path", zap.String("advice", advice))
-	if unanswered {
-		h.showProblem(w, r, problem.New(http.StatusNotFound, "%s", advice), upstream.Target{})
-	} else if err == nil && recorder.Size() == 0 && w.Header()["Content-Type"] == nil && w.Header()["Content-Length"] == nil {
-		_, _ = io.WriteString(w, advice) // a bare `respond 404` has said nothing either
-	}
-	return err
-}
-
-// misplaced has advice for a request that reached the gateway only because Caddy
-// stripped a prefix that public_url lacks. That serves an alias, but no link leads back to it.
-func (h *Handler) misplaced(r *http.Request) (advice string) {
-	if prefix, found := h.catalog.OtherPrefix(access.SentPath(r)); found && access.Stripped(r) != "" {
-		return h.catalog.ExplainPrefix(prefix)
-	}
-	return ""
 }
 
 var (

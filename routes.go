@@ -3,20 +3,96 @@ package mcpoauth
 import (
 	"cmp"
 	"errors"
+	"io"
 	"net/http"
 	"strings"
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+	"go.uber.org/zap"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/access"
-	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/approval"
-	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/pages"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem"
-	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
-	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/session"
-	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/telemetry"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/upstream"
 )
+
+// ServeHTTP routes a request.
+func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
+	if h.shell != nil {
+		return h.shell.serve(w, r, next)
+	}
+	public := access.PublicPath(r, h.catalog.Prefix)
+	path, ours := strings.CutPrefix(strings.TrimSuffix(public, "/"), h.catalog.Prefix)
+	name, isMCP := strings.CutPrefix(path, upstream.MCPPath)
+	if ours && isMCP {
+		if t, ok := h.catalog.Find(name); ok {
+			access.RestorePath(r, public)
+			return cmp.Or(h.byServer[t.Server], h).serveMCP(w, r, t)
+		}
+	}
+	var rt route
+	below, isRoute := strings.CutPrefix(path+"/", upstream.RoutePath)
+	found := ours && isRoute
+	if found {
+		rt, found = h.route(strings.TrimSuffix(below, "/"))
+	}
+	if !found && h.approvals != nil {
+		rt = route{methods: get, open: h.approvals.Metadata(public)}
+		found = rt.open != nil
+	}
+	if found {
+		access.RestorePath(r, public)
+		if advice := h.misplaced(r); advice != "" && !rt.secretQuery && access.IsDirectVisit(r, h.catalog.Origin) {
+			h.showProblem(w, r, problem.New(http.StatusNotFound, "%s", advice))
+			return nil
+		}
+		return h.serveRoute(w, r, rt)
+	}
+	if h.approvals != nil && access.MatchesAny(r, h.approvals.PathsOutside()) { // the operator may never have routed it here
+		h.showProblem(w, r, h.noSuchName())
+		return nil
+	}
+	if _, elsewhere := h.catalog.OtherPrefix(access.SentPath(r)); elsewhere || ours && (isMCP || isRoute) {
+		return h.passOn(w, r, next, ours && (isMCP || isRoute))
+	}
+	return next.ServeHTTP(w, r)
+}
+
+// passOn gives the next handler a request that has a mistyped name or another
+// prefix. If nobody there answers it, Caddy would send an empty 200.
+func (h *Handler) passOn(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler, mistyped bool) error {
+	prefix, _ := h.catalog.OtherPrefix(access.SentPath(r))
+	h = cmp.Or(h.byServer[nil], h) // the reply may be another gateway's stream
+	recorder := caddyhttp.NewResponseRecorder(w, nil, nil)
+	err := next.ServeHTTP(recorder, r)
+	unanswered := err == nil && recorder.Status() == 0
+	if mistyped {
+		if unanswered {
+			h.showProblem(w, r, h.noSuchName())
+		}
+		return err
+	}
+	refused, _ := errors.AsType[caddyhttp.HandlerError](err)
+	if !unanswered && recorder.Status() != http.StatusNotFound && refused.StatusCode != http.StatusNotFound {
+		return err
+	}
+	advice := h.catalog.ExplainPrefix(prefix)
+	h.log.Warn("a request for one of the gateway's routes came under another path", zap.String("advice", advice))
+	if unanswered {
+		h.showProblem(w, r, problem.New(http.StatusNotFound, "%s", advice))
+	} else if err == nil && recorder.Size() == 0 && w.Header()["Content-Type"] == nil && w.Header()["Content-Length"] == nil {
+		_, _ = io.WriteString(w, advice) // a bare `respond 404` has said nothing either
+	}
+	return err
+}
+
+// misplaced has advice for a request that reached the gateway only because Caddy
+// stripped a prefix that public_url lacks. That serves an alias, but no link leads back to it.
+func (h *Handler) misplaced(r *http.Request) (advice string) {
+	if prefix, found := h.catalog.OtherPrefix(access.SentPath(r)); found && access.Stripped(r) != "" {
+		return h.catalog.ExplainPrefix(prefix)
+	}
+	return ""
+}
 
 // route is anything but /mcp/<name>. It is either open or personal.
 type route struct {
@@ -29,6 +105,7 @@ type route struct {
 	// lapsed brings the browser back that way.
 	personal    func(*visit) error
 	secretQuery bool
+	takesForm   bool
 }
 
 var (
@@ -50,7 +127,7 @@ func (h *Handler) route(path string) (route, bool) {
 	case path == "":
 		return route{methods: get, personal: (*visit).showConnections}, true
 	case action == "connect" && known:
-		return route{methods: getOrPost, personal: func(v *visit) error { return v.connect(t) }}, true
+		return route{methods: getOrPost, takesForm: true, personal: func(v *visit) error { return v.connect(t) }}, true
 	case action == "callback" && known && t.Account == "":
 		return route{methods: get, secretQuery: true, personal: func(v *visit) error { return v.callback(t.Server) }}, true
 	case action == "callback": // of a server that has just left the config; it still holds a code
@@ -60,7 +137,7 @@ func (h *Handler) route(path string) (route, bool) {
 	case isJSON && known && t.Account == "":
 		return route{methods: get, open: clientDocument(t.Server)}, true
 	case path == "authorize" && hasAuthServer:
-		return route{methods: getOrPost, personal: (*visit).authorize}, true
+		return route{methods: getOrPost, takesForm: true, personal: (*visit).authorize}, true
 	case action == "forget" && hasAuthServer:
 		return route{methods: getOrPost, personal: func(v *visit) error { return v.forgetClient(name) }}, true
 	case path == "register" && hasAuthServer:
@@ -77,160 +154,6 @@ func (h *Handler) noSuchName() *problem.Problem {
 	return problem.New(http.StatusNotFound, "There is no such server or account name here. Your MCP URLs are listed at %s", h.catalog.RouteURL(""))
 }
 
-const maxForm = 64 << 10
-
-func (h *Handler) serveRoute(w http.ResponseWriter, r *http.Request, rt route) error {
-	v := &visit{h: h, w: w, r: r, query: r.URL.RawQuery}
-	if rt.secretQuery {
-		// Caddy has already copied the URL for its access log and its error log. So
-		// the access log is skipped, and no error is returned that would be logged.
-		skipAccessLog(r)
-		v.query = access.HideQuery(r, h.store.Keys())
-	}
-	w.Header().Set("Cache-Control", "no-store")
-	w.Header().Set("X-Content-Type-Options", "nosniff")
-	w.Header().Set("Referrer-Policy", "strict-origin") // no-referrer would make our own forms send Origin: null
-	r.Body = http.MaxBytesReader(w, r.Body, maxForm)
-
-	err := h.origins.CheckHost(r)
-	if err == nil && rt.open != nil && access.AnswerCORS(w, r, "*") {
-		return nil
-	}
-	if err == nil && rt.personal != nil {
-		err = h.origins.CheckPage(r)
-	}
-	if err == nil {
-		err = problem.CheckMethod(w, r, rt.methods...)
-	}
-	switch {
-	case err != nil:
-	case rt.open != nil:
-		rt.open(w, r)
-	default:
-		if !rt.secretQuery {
-			v.query = access.ShowQuery(r, "account")
-		}
-		v.sent = r.Header.Clone()
-		var passed bool
-		if passed, err = h.authenticate(w, r); passed {
-			err = v.serve(rt)
-		} else if err == nil || !rt.secretQuery {
-			return err
-		} else if e, _ := errors.AsType[caddyhttp.HandlerError](err); e.StatusCode != 0 && e.StatusCode < 500 {
-			err = problem.New(e.StatusCode, "Sign in to the gateway, then try again.")
-		}
-	}
-	if err != nil {
-		v.showError(err)
-	}
-	return nil
-}
-
-func (h *Handler) showProblem(w http.ResponseWriter, r *http.Request, p *problem.Problem, about upstream.Target) {
-	(&visit{h: h, w: w, r: r, about: about}).showProblem(p)
-}
-
-// visit is one request from a person's browser, or from a script in its place.
-type visit struct {
-	h     *Handler
-	w     http.ResponseWriter
-	r     *http.Request
-	query string
-	sent  http.Header // the headers before authenticate ran
-	who   record.Identity
-
-	// Once they are known.
-	about   upstream.Target
-	asked   *approval.Consent // the request of a client that waits for this visit
-	browser access.Browser
-}
-
-func (v *visit) showError(err error) {
-	if at, answered := errors.AsType[approval.Progress](err); answered {
-		_ = v.showAnswered(http.StatusConflict, at)
-	} else {
-		v.showProblem(v.h.log.Report(err, v.subject()))
-	}
-}
-
-// showProblem answers a script with JSON, and a browser with a page. From there,
-// a client that waits can always be sent an answer.
-func (v *visit) showProblem(p *problem.Problem) {
-	p.SetRetryAfter(v.w)
-	if accepts(v.r, "application/json") {
-		pages.WriteJSON(v.w, p.Status, map[string]string{"error": p.Message})
-		return
-	}
-	page := pages.Problem{Status: p.Status, Message: p.Message, Home: v.h.catalog.RouteURL("")}
-	if p.Remedy != problem.NoRemedy && v.about.Server != nil {
-		page.StartOver = v.h.catalog.ConnectURL(v.about)
-	}
-	if v.asked != nil && v.h.approvals != nil {
-		request := v.describeRequest(*v.asked)
-		if page.Waiting = &request; page.StartOver != "" || p.Status >= http.StatusInternalServerError {
-			page.StartOver = request.ResumeURL
-		}
-	}
-	page.Render(v.w)
-}
-
-func (v *visit) serve(rt route) (err error) {
-	if v.who, err = v.h.identify(v.r); err != nil {
-		return err
-	}
-	access.Replacer(v.r).Map(func(key string) (any, bool) { return placeholder(key, v.subject()) })
-	v.browser = access.BrowserOf(v.w, v.r, v.h.catalog.PublicURL)
-	return rt.personal(v)
-}
-
-func (v *visit) subject() telemetry.Subject { return v.about.Subject(v.who) }
-
-// open returns the visitor's connection to t, and an error if they may not use it.
-func (v *visit) open(t upstream.Target) (session.Connection, error) {
-	v.about = t
-	return v.h.sessions.Connection(v.who, t), v.h.rules[t.Server.Name].Admit(v.r, nil)
-}
-
-// openToManage is open for a visitor who wants to connect or disconnect.
-func (v *visit) openToManage(t upstream.Target) (session.Connection, error) {
-	c, err := v.open(t)
-	return c, cmp.Or(err, t.Server.MayManage(v.who))
-}
-
-// redirect keeps the access log from printing a Location that holds a state or a code.
-func (v *visit) redirect(location string) error {
-	status := http.StatusSeeOther
-	if !strings.HasPrefix(location, v.h.catalog.RouteURL("")) {
-		skipAccessLog(v.r)
-		if v.r.Method == http.MethodGet {
-			status = http.StatusFound
-		}
-	}
-	v.w.Header().Set("Location", location)
-	v.w.WriteHeader(status)
-	return nil
-}
-
-// confirm answers a GET of a URL that acts only on POST.
-func (v *visit) confirm(route, verb, subject, effect string) error {
-	if accepts(v.r, "application/json") {
-		return problem.CheckMethod(v.w, v.r, post...)
-	}
-	pages.Confirm{Verb: verb, Subject: subject, Effect: effect, Action: v.h.catalog.RouteURL(route), Home: v.h.catalog.RouteURL("")}.Render(v.w)
-	return nil
-}
-
-// done takes a browser back to the connections page, and tells a script 204.
-func (v *visit) done(query string) error {
-	if accepts(v.r, "text/html") || strings.HasPrefix(v.r.Header.Get("Content-Type"), "application/x-www-form-urlencoded") && v.r.Header.Get("Origin") != "" {
-		return v.redirect(v.h.catalog.RouteURL("") + query)
-	}
-	v.w.WriteHeader(http.StatusNoContent)
-	return nil
-}
-
-func skipAccessLog(r *http.Request) { caddyhttp.SetVar(r.Context(), caddyhttp.LogSkipVar, true) }
-
-func accepts(r *http.Request, mediaType string) bool {
-	return strings.Contains(strings.ToLower(strings.Join(r.Header.Values("Accept"), ",")), mediaType)
+func (h *Handler) showProblem(w http.ResponseWriter, r *http.Request, p *problem.Problem) {
+	(&visit{h: h, w: w, r: r}).showProblem(p)
 }

@@ -159,7 +159,7 @@ func (found sealedRecord) open(keys *seal.Ring) (v version, err error) {
 		// The storage key is the label, so a box that is copied elsewhere does not open.
 		if opened.SealedBy, err = keys.Open(found.under.recordKey(), found.box, &opened); err != nil {
 			keyMissing := opened.SealedBy != seal.KeyID{} && !keys.Has(opened.SealedBy)
-			opened, err = envelope{}, &record.Unopened{Err: fmt.Errorf("the stored record %w", err), KeyMissing: keyMissing}
+			opened, err = envelope{Record: record.Record{Unopened: true}}, &record.Unopened{Err: fmt.Errorf("the stored record %w", err), KeyMissing: keyMissing}
 		}
 	}
 	v = version{opened.Record, found.at, found}

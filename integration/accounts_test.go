@@ -32,6 +32,11 @@ func TestNamedAccountsAreSeparate(t *testing.T) {
 	assert.Contains(t, whoami(alice, "demo@work"), "not connected")
 	assert.Equal(t, "the default account", whoami(alice, "demo"), "alice")
 
+	for _, body := range []string{"account=lab", `{"account":"lab"}`} {
+		page := assert.Must(alice.Do(http.MethodPost, connectDemo, body, "Content-Type", "text/plain"))
+		assert.Contains(t, page.Location, "state=demo%40lab.")
+	}
+	answers(t, assert.Must(alice.Do(http.MethodPost, connectDemo, "account=%zz")), http.StatusBadRequest, "malformed")
 	for _, name := range []string{"..", "a b", "a@b", strings.Repeat("a", 65)} {
 		answers(t, assert.Must(alice.Do(http.MethodPost, "/oauth/mcp/connect/demo", "account="+name, "Content-Type", "application/x-www-form-urlencoded")), http.StatusBadRequest, "account name")
 	}

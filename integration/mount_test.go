@@ -84,6 +84,7 @@ func TestMountsUnderAPath(t *testing.T) {
 	for _, path := range []string{"/.well-known/oauth-authorization-server", "/.well-known/oauth-authorization-server/tools/gw2", "/mcp/demo"} {
 		assert.Equal(t, path, assert.Must(alice.Get(w.origin+path)).Body, "an app")
 	}
+	answers(t, assert.Must(alice.Get(w.origin+"/.well-known/OAuth-Protected-Resource/tools/gw/mcp/x")), http.StatusNotFound, "no such server")
 	openID := fetchJSON(t, alice, "/.well-known/openid-configuration", http.StatusOK)
 	assert.Equal(t, "what OpenID discovery requires", fmt.Sprint(openID["subject_types_supported"], openID["id_token_signing_alg_values_supported"],
 		fetchJSON(t, alice, openID["jwks_uri"].(string), http.StatusOK)), "[public] [RS256] map[keys:[]]")

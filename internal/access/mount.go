@@ -74,6 +74,20 @@ func AlsoRoute(ctx caddy.Context, patterns ...string) {
 	}
 }
 
+// MatchesAny reports whether a request may have come by the patterns of AlsoRoute. It must
+// then go to no later handler, since whatever guards the operator's own paths has not seen it.
+func MatchesAny(r *http.Request, patterns []string) bool {
+	if len(patterns) == 0 {
+		return false
+	}
+	paths := make(caddyhttp.MatchPath, len(patterns))
+	for i, pattern := range patterns {
+		paths[i] = strings.ToLower(pattern)
+	}
+	matches, _ := paths.MatchWithError(r) // it has no way to fail
+	return matches
+}
+
 func widen(routes caddyhttp.RouteList, patterns []string) {
 	// Caddy loads routes in order, and clears the JSON of each one's handlers when it is done.
 	loading := slices.IndexFunc(routes, func(route caddyhttp.Route) bool { return route.HandlersRaw != nil })

@@ -29,13 +29,13 @@ func HideQuery(r *http.Request, keys *seal.Ring) string {
 	return query
 }
 
-// ShowQuery is HideQuery for a request that has nothing to hide. If a posted form has
+// ShowQuery is HideQuery for a request that has nothing to hide. If r.PostForm has
 // the field, that becomes the query. Slashes are escaped, since oauth2-proxy takes two
 // in a row, as in a client's redirect_uri, for a redirect to another site.
 func ShowQuery(r *http.Request, field string) string {
 	query := strings.ReplaceAll(r.URL.RawQuery, "/", "%2F")
-	if value := r.PostFormValue(field); r.PostForm.Has(field) {
-		query = url.Values{field: {value}}.Encode()
+	if r.PostForm.Has(field) {
+		query = url.Values{field: {r.PostForm.Get(field)}}.Encode()
 	}
 	setQuery(r, query)
 	return query

@@ -119,7 +119,7 @@ func (a *call) prune() (err error) {
 // owner, so it could delete a login that had just begun.
 func dropAbandoned(r *record.Record) error {
 	result := record.ErrNoChange
-	if p, err := person.Part.In(*r); err == nil && p.Drop((*person.Approval).Expired) != nil {
+	if p, err := person.Part.In(*r); err == nil && p.DropExpired() {
 		person.Part.Put(r, p)
 		result = nil
 	}

@@ -87,11 +87,11 @@ func (a *Answer) forgotten() bool { return time.Since(a.Given) > answerLifetime 
 func (p *Person) Record(a Answer) {
 	a.Given = time.Now()
 	p.Answers = append(slices.DeleteFunc(p.Answers, func(old Answer) bool { return old.Request == a.Request }), a)
-	p.TrimAnswers()
+	p.trimAnswers()
 }
 
-// TrimAnswers drops what is too old or too much, and reports whether there was any.
-func (p *Person) TrimAnswers() (changed bool) {
+// trimAnswers drops what is too old or too much, and reports whether there was any.
+func (p *Person) trimAnswers() (changed bool) {
 	before, waits := len(p.Answers), 0
 	p.Answers = slices.DeleteFunc(p.Answers[max(0, before-maxAnswers):], func(a Answer) bool { return a.forgotten() })
 	for i, a := range slices.Backward(p.Answers) {

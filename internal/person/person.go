@@ -43,6 +43,12 @@ func (p *Person) Approve(a Approval) {
 	p.Approvals = append(p.Approvals, a)
 }
 
+// DropExpired removes the approvals and answers whose time is over, and reports whether there were any.
+func (p *Person) DropExpired() bool {
+	trimmed := p.trimAnswers()
+	return p.Drop((*Approval).Expired) != nil || trimmed
+}
+
 // ByLastUse puts the approval that is longest unused first.
 func ByLastUse(a, b Approval) int { return a.Rotated.Compare(b.Rotated) }
 

@@ -33,6 +33,7 @@ type Record struct {
 	Term       uint64     `json:"-"` // how often it has been taken over in this generation
 	Inherited  bool       `json:"-"` // from an earlier term, so the present owner may replace it without having seen it
 	SealedBy   seal.KeyID `json:"-"`
+	Unopened   bool       `json:"-"` // it is stored, but its content is unknown
 }
 
 // Format is the highest Record.Format that this version edits.

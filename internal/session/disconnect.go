@@ -46,7 +46,7 @@ func (m *Manager) End(ctx context.Context, id record.ID, about telemetry.Subject
 		return ended, nil
 	}
 	ended.Revocation = m.revokeAll(&ses)
-	if understood := whole && !last.Newer(); !understood && ended.Revocation != Revoked { // it may hold a token that was not found
+	if understood := whole && !last.Newer() && !last.Unopened; !understood && ended.Revocation != Revoked { // it may hold a token that was not found
 		ended.Revocation = RevocationFailed
 	}
 	m.Log.Audit("disconnect", about, zap.String("by", by), zap.String("revocation", string(ended.Revocation)))
