@@ -11,6 +11,7 @@ import (
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/oauth"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/pages"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/person"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/seal"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/session"
 )
 
@@ -126,8 +127,10 @@ func (v *visit) decide() error {
 
 // deny ends the request. The reason is for the log, and the description for the client.
 func (v *visit) deny(reason, description string) error {
+	v.denying = true
 	before, err := v.h.approvals.Deny(v.r.Context(), v.who, *v.asked, reason)
 	switch {
+	case errors.Is(err, seal.ErrUnreadable): // no approval can come of that record, so the client need not wait for its repair
 	case err != nil:
 		return err
 	case before.Stage == person.InUse: // the client has stopped listening

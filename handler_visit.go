@@ -98,6 +98,7 @@ type visit struct {
 	about   upstream.Target
 	asked   *approval.Consent // the request of a client that waits for this visit
 	browser access.Browser
+	denying bool // so the request must not be offered to go on
 }
 
 func (v *visit) showError(err error) {
@@ -122,7 +123,7 @@ func (v *visit) showProblem(p *problem.Problem) {
 	}
 	if v.asked != nil && v.h.approvals != nil {
 		request := v.describeRequest(*v.asked)
-		if page.Waiting = &request; page.StartOver != "" || p.Status >= http.StatusInternalServerError {
+		if page.Waiting = &request; !v.denying && (page.StartOver != "" || p.Status >= http.StatusInternalServerError) {
 			page.StartOver = request.ResumeURL
 		}
 	}

@@ -23,6 +23,7 @@ func (w *world) mount(site string) {
 			authenticate {
 				@stranger not header X-User *
 				redir @stranger /portal?back={uri}
+				request_header X-User {header.X-User}
 			}
 			authorization_server`, ""))
 	}

@@ -101,12 +101,14 @@ func TestTheAdviceOnADamagedRecordWorks(t *testing.T) {
 		assert.Contains(t, message, "disconnect it at")
 		assert.Lacks(t, message, "restore the key")
 	}
-	answers(t, assert.Must(bob.Do(http.MethodPost, "/oauth/mcp/disconnect/demo", "")), http.StatusNoContent)
+	assert.Equal(t, "revocation", assert.Must(bob.Do(http.MethodPost, "/oauth/mcp/disconnect/demo", "")).Header.Get("Mcp-Oauth-Revocation"), "failed")
 	his.signIn(bob).actsAs("bob")
+
+	hers.isDenied(press(t, alice, hers.ask(alice), "Cancel and tell the client"))
 
 	// No disconnect clears a person's own record or a machine token.
 	for _, message := range []string{
-		hers.renew().Body, textOf(assert.Must(alice.Consent(hers.ask(alice), "approve"))), textOf(assert.Must(alice.Get("/oauth/mcp/connect/demo@work"))),
+		hers.renew().Body, textOf(hers.ask(alice)), textOf(assert.Must(alice.Get("/oauth/mcp/connect/demo@work"))),
 		textOf(assert.Must(alice.Get("/oauth/mcp/"))), whoami(alice, "machine"),
 	} {
 		assert.Contains(t, message, pruneAdvice)
