@@ -24,16 +24,21 @@ import (
 // callback ends a login, and goes on to the client that waits for it. Who it is
 // for comes from authentication alone. server is nil if it has left the config.
 func (v *visit) callback(server *upstream.Server) error {
-	v.about = upstream.Target{Server: server}
+	query, err := parseCallback(v.query)
+	t, known := v.h.catalog.Find(session.TargetOfState(query.Get("state")))
+	if v.accountUnknown = !known || t.Server != server; v.accountUnknown {
+		t = upstream.Target{Server: server}
+	}
+	v.about = t
 	var c session.Connection
 	var l *session.Login
-	query, err := parseCallback(v.query)
 	if err == nil {
 		c, l, err = v.endLogin(query)
 	}
-	ownTab := v.findClient(l, query.Get("state"))
+	var ownTab bool
+	v.asked, ownTab = v.findClient(l, query.Get("state"))
 	switch {
-	case errors.Is(err, session.ErrUnknownState) && ownTab && c.Server != nil:
+	case errors.Is(err, session.ErrUnknownState) && ownTab && !v.accountUnknown:
 		return v.loginOvertaken(c, query)
 	case err != nil:
 		return withProviderError(err, query)
@@ -41,22 +46,23 @@ func (v *visit) callback(server *upstream.Server) error {
 		return v.refuseClient(*v.asked, authserver.Errorf(authserver.Unavailable, "this gateway no longer lets clients sign in"))
 	case query.Has("error"):
 		return v.loginDenied(c, l, query)
-	case v.asked != nil:
-		return v.loginCompleted(c)
 	}
-	return v.redirect(v.h.catalog.RouteURL(""))
+	return v.loginCompleted(c)
 }
 
-// loginCompleted goes on to the client, unless its request has been settled meanwhile.
+// loginCompleted goes on to the client. If that has had its answer meanwhile, it goes on to the next that waits.
 func (v *visit) loginCompleted(c session.Connection) error {
-	err := v.sendCode(c, true)
-	switch at, answered := errors.AsType[approval.Progress](err); {
-	case !answered || at.Stage == person.Issued:
-		return err
-	case at.Stage == person.Denied || at.Stage == person.InUse: // the client has had its answer
-		return v.redirect(v.h.catalog.RouteURL(""))
+	for tries := 0; tries < 2 && v.asked != nil; tries++ {
+		err := v.sendCode(c, true)
+		switch at, answered := errors.AsType[approval.Progress](err); {
+		case !answered || at.Stage == person.Issued:
+			return err
+		case at.Stage != person.Denied && at.Stage != person.InUse:
+			return v.refuseClient(*v.asked, errRequestOver)
+		}
+		v.asked = v.newestWaiter(v.h.approvals.Waiters(v.r.Context(), v.who))
 	}
-	return v.refuseClient(*v.asked, errRequestOver)
+	return v.redirect(v.h.catalog.RouteURL(""))
 }
 
 // parseCallback returns what it can read even after an error.
@@ -81,14 +87,13 @@ func parseCallback(rawQuery string) (url.Values, error) {
 
 // endLogin redeems the callback's code, or notes its error.
 func (v *visit) endLogin(query url.Values) (c session.Connection, l *session.Login, err error) {
-	t, ok := v.h.catalog.Find(session.TargetOfState(query.Get("state")))
 	switch {
 	case v.about.Server == nil:
 		return c, nil, v.h.noSuchName()
-	case !ok || t.Server != v.about.Server:
+	case v.accountUnknown:
 		return c, nil, session.ErrUnknownState
 	}
-	if c, err = v.openToManage(t); err != nil {
+	if c, err = v.openToManage(v.about); err != nil {
 		return c, nil, err
 	}
 	verify := verifyCallback(c, query, v.browser.ID())
@@ -148,36 +153,46 @@ func withProviderError(refusal error, query url.Values) error {
 	return &p
 }
 
-// findClient sets v.asked to the request that waits for this callback, if any.
-// That is the one for which the login began, or else the newest that this browser
-// has waiting for the connection. It reports whether it is the former, in its own browser.
-func (v *visit) findClient(l *session.Login, state string) (ownTab bool) {
-	began := func(asked approval.Consent) bool { return strings.HasSuffix(state, asked.ID()) }
+// findClient returns the request that waits for this callback, or nil. That is the one for
+// which the login began, or else another of this browser's. l is nil if the callback was refused.
+// ownTab says that it is the former, still waits, and was approved in this browser.
+func (v *visit) findClient(l *session.Login, state string) (_ *approval.Consent, ownTab bool) {
 	if asked, waiting := waitingClient(l); waiting {
-		// A login that an earlier version stored is the only record of its approval.
-		v.asked, asked.Pressed = &asked, !began(asked)
-		return true
+		return &asked, true
 	}
 	if v.h.approvals == nil || l != nil && !v.browser.ClientWaits() { // most logins, which are spared a read
-		return false
+		return nil, false
 	}
 	waiters := v.h.approvals.Waiters(v.r.Context(), v.who)
-	if i := slices.IndexFunc(waiters, func(w approval.Waiter) bool { return began(w.Consent) }); i >= 0 {
-		v.asked = &waiters[i].Consent
-		return waiters[i].Stage == person.Waiting && waiters[i].Browser == v.browser.ID() && v.asked.Target == v.about.Name()
+	for _, w := range waiters {
+		if strings.HasSuffix(state, w.ID()) {
+			return &w.Consent, v.mayServe(w)
+		}
 	}
-	if i := slices.IndexFunc(waiters, func(w approval.Waiter) bool {
-		return w.Stage == person.Waiting && w.Browser == v.browser.ID() && w.Target == v.about.Name()
-	}); i >= 0 {
-		v.asked = &waiters[i].Consent
+	return v.newestWaiter(waiters), false
+}
+
+func (v *visit) newestWaiter(waiters []approval.Waiter) *approval.Consent {
+	if i := slices.IndexFunc(waiters, v.mayServe); i >= 0 {
+		return &waiters[i].Consent
 	}
-	return false
+	return nil
+}
+
+// mayServe reports whether a request waits for a login such as this callback's.
+func (v *visit) mayServe(w approval.Waiter) bool {
+	t, _ := v.h.catalog.Find(w.Target)
+	return w.Stage == person.Waiting && w.Browser == v.browser.ID() && (t == v.about || v.accountUnknown && t.Server == v.about.Server)
 }
 
 // waitingClient returns the request for which a login began, if any. l may be nil.
 func waitingClient(l *session.Login) (asked approval.Consent, waiting bool) {
-	waiting = l != nil && l.Then != nil && jsonv1.Unmarshal(l.Then, &asked) == nil
-	return asked, waiting
+	if l == nil || l.Then == nil || jsonv1.Unmarshal(l.Then, &asked) != nil {
+		return asked, false
+	}
+	// An earlier version stored no answer and no label, so its login is all that shows the approval.
+	asked.Pressed = !strings.HasSuffix(l.State, asked.ID())
+	return asked, true
 }
 
 // loginOvertaken serves the tab of a waiting client, whose login another has ended.

@@ -17,7 +17,10 @@ import (
 // connect starts or resumes a login on GET, and starts over on POST. With the
 // parameter request, it goes on with a client's request instead.
 func (v *visit) connect(t upstream.Target) error {
-	query, _ := url.ParseQuery(v.query) // what is malformed is left out
+	query, err := url.ParseQuery(v.query)
+	if err != nil { // to pass over an account's name would replace the default one
+		return problem.New(http.StatusBadRequest, "This link's query is malformed.")
+	}
 	if query.Has("request") && v.h.approvals != nil {
 		return v.resume(query.Get("request"))
 	}

@@ -11,7 +11,7 @@ import (
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/oauth"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/pages"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/person"
-	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/seal"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/session"
 )
 
@@ -129,8 +129,8 @@ func (v *visit) decide() error {
 func (v *visit) deny(reason, description string) error {
 	v.denying = true
 	before, err := v.h.approvals.Deny(v.r.Context(), v.who, *v.asked, reason)
-	switch {
-	case errors.Is(err, seal.ErrUnreadable): // no approval can come of that record, so the client need not wait for its repair
+	switch unopened, _ := errors.AsType[*record.Unopened](err); {
+	case unopened != nil && !unopened.KeyMissing: // no node can get an approval out of a damaged record, so the client need not wait
 	case err != nil:
 		return err
 	case before.Stage == person.InUse: // the client has stopped listening
@@ -175,7 +175,10 @@ func (v *visit) goOn() error {
 	if c.CanMend(&ses) {
 		if err = v.h.approvals.Wait(v.r.Context(), v.who, *v.asked, v.browser.ID()); err == nil {
 			v.browser.MarkClientWaits()
-			err = v.goToProvider(c, session.LoginOptions{Beside: true})
+			err = v.goToProvider(c, session.LoginOptions{Beside: true, IfWanted: true})
+		}
+		if errors.Is(err, session.ErrNotWanted) {
+			return v.sendCode(c, true)
 		}
 		if !oauth.Is(err, oauth.NoLogin) { // else the server has turned out to need none
 			return err

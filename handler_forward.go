@@ -130,7 +130,9 @@ func forward(ctx context.Context, c session.Connection, cred *session.Credential
 		}
 		challenge, challenged := out.challengeIn(ctx, resp, c.Server, cred)
 		if !challenged {
-			c.Accepted(cred, resp.StatusCode < 300)
+			if c.Accepted(cred); resp.StatusCode < 300 {
+				c.Served(cred, out.body.Data)
+			}
 			return resp, cred, nil
 		}
 		resp.Body.Close()
@@ -154,7 +156,7 @@ func forward(ctx context.Context, c session.Connection, cred *session.Credential
 func (out *outbound) rejection(challenge oauth.Challenge) session.Rejection {
 	body, _ := mcpwire.Parse(out.body.Data) // what cannot be read is no call
 	first := mcpwire.Peek(out.body.Data)
-	return session.Rejection{Challenge: challenge, Method: first.Method, Tool: first.Name, Call: body.HasCall(), SignedIn: out.signedIn}
+	return session.Rejection{Challenge: challenge, Method: first.Method, Tool: first.Name, Header: out.header.Clone(), Call: body.HasCall(), SignedIn: out.signedIn}
 }
 
 // mayReplay is the retry policy: a request gets one try with a token that is

@@ -32,7 +32,7 @@ func (h *Handler) serveRoute(w http.ResponseWriter, r *http.Request, rt route) e
 	}
 	w.Header().Set("Cache-Control", "no-store")
 	w.Header().Set("X-Content-Type-Options", "nosniff")
-	w.Header().Set("Referrer-Policy", "strict-origin") // no-referrer would make our own forms send Origin: null
+	w.Header().Set("Referrer-Policy", "strict-origin") // under no-referrer, older browsers could not show a form to be ours
 	r.Body = http.MaxBytesReader(w, r.Body, maxForm)
 
 	err := h.origins.CheckHost(r)
@@ -98,7 +98,10 @@ type visit struct {
 	about   upstream.Target
 	asked   *approval.Consent // the request of a client that waits for this visit
 	browser access.Browser
-	denying bool // so the request must not be offered to go on
+
+	// These limit what a problem's page may offer.
+	denying        bool // the request must not go on
+	accountUnknown bool // so starting over might replace another account than the one that was meant
 }
 
 func (v *visit) showError(err error) {
@@ -118,14 +121,15 @@ func (v *visit) showProblem(p *problem.Problem) {
 		return
 	}
 	page := pages.Problem{Status: p.Status, Message: p.Message, Home: v.h.catalog.RouteURL("")}
-	if p.Remedy != problem.NoRemedy && v.about.Server != nil {
-		page.StartOver = v.h.catalog.ConnectURL(v.about)
-	}
-	if v.asked != nil && v.h.approvals != nil {
+	wantsLogin := p.Remedy != problem.NoRemedy
+	switch {
+	case v.asked != nil && v.h.approvals != nil:
 		request := v.describeRequest(*v.asked)
-		if page.Waiting = &request; !v.denying && (page.StartOver != "" || p.Status >= http.StatusInternalServerError) {
+		if page.Waiting = &request; !v.denying && (wantsLogin || p.Status >= http.StatusInternalServerError) {
 			page.StartOver = request.ResumeURL
 		}
+	case wantsLogin && v.about.Server != nil && !v.accountUnknown:
+		page.StartOver = v.h.catalog.ConnectURL(v.about)
 	}
 	page.Render(v.w)
 }

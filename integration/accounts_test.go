@@ -42,6 +42,15 @@ func TestNamedAccountsAreSeparate(t *testing.T) {
 	}
 }
 
+func TestNoMishapLeadsFromAFurtherAccountToTheDefaultOne(t *testing.T) {
+	t.Parallel()
+	alice := newWorld(t, "", "").connected("alice")
+	callback := assert.Must(alice.UntilCallback(connectDemo + "?account=work"))
+	assert.Contains(t, controlOn(t, visit(alice, callback+"&iss=again"), "Start over").URL, "connect/demo@work")
+	assert.Lacks(t, visit(alice, home+"callback/demo?error=server_error").Body, "Start over")
+	answers(t, visit(alice, connectDemo+"?account=100%"), http.StatusBadRequest, "malformed")
+}
+
 func TestNamedAccountsHaveACap(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t, "", "")

@@ -11,6 +11,7 @@ import (
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/approval"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/person"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/seal"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/session"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/testbed"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/testbed/assert"
@@ -175,6 +176,13 @@ func TestARequestIsAnsweredOnce(t *testing.T) {
 			answers(t, press(t, b, visit(b, form.URL), "Deny after all"), http.StatusOK, "You have denied Editor")
 			c.at(peer).isSignedOut()
 		},
+		"Deny a day later": func(t *testing.T, b *testbed.Browser, c *stockClient) {
+			form := c.ask(b)
+			c.getsCode(b, press(t, b, form, "Approve"))
+			w.editPerson(b.User, func(p *person.Person) { p.Answers[0].Given = time.Now().Add(-25 * time.Hour) })
+			press(t, b, visit(b, form.URL), "Deny after all")
+			c.isSignedOut()
+		},
 		"Deny before the code is redeemed": func(t *testing.T, b *testbed.Browser, c *stockClient) {
 			form := c.ask(b)
 			code := c.told(follow(b, press(t, b, form, "Approve")).Location).Get("code")
@@ -262,6 +270,16 @@ func TestEachWaitingClientHearsBack(t *testing.T) {
 			other.isDenied(follow(b, otherTab))
 			c.getsCode(b, tab)
 		},
+		"two clients, one denied, and Continue": func(t *testing.T, b *testbed.Browser, c *stockClient) {
+			twoClients(t, b, c)
+			press(t, b, visit(b, home), "Deny") // the newest comes first
+			c.getsCode(b, press(t, b, visit(b, home), "Continue"))
+		},
+		"an error without state, for a further account": func(t *testing.T, b *testbed.Browser, c *stockClient) {
+			c.connection = "demo@work"
+			press(t, b, c.ask(b), "Approve")
+			c.getsCode(b, press(t, b, visit(b, home+"callback/demo?error=server_error"), "Start over"))
+		},
 		"a disconnect meanwhile": func(t *testing.T, b *testbed.Browser, c *stockClient) {
 			tab := press(t, b, c.ask(b), "Approve")
 			press(t, b, visit(b, home), "Disconnect")
@@ -294,6 +312,64 @@ func TestAClientHearsBackWhenItsServerIsOutOfReach(t *testing.T) {
 	tab := press(t, alice, leaving.ask(alice), "Approve")
 	w.reload(w.settings(others, ""))
 	leaving.isDenied(press(t, alice, follow(alice, tab), "Cancel and tell the client"))
+}
+
+func TestAnAnswerThatStorageFailsCanBeGivenAgain(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, signInByHeader(""), "")
+	alice, c := w.connected("alice"), newStockClient(t, w.gateway, "demo")
+	form := c.ask(alice)
+	w.breakStorage(storageDown)
+	page := press(t, alice, form, "Approve")
+	answers(t, page, http.StatusServiceUnavailable)
+	w.breakStorage(storageWorks)
+	c.getsCode(alice, press(t, alice, page, "Start over"))
+
+	w.breakStorage(storageDown)
+	page = press(t, alice, form, "Deny")
+	answers(t, page, http.StatusServiceUnavailable)
+	assert.Lacks(t, page.Body, "Start over")
+	w.breakStorage(storageWorks)
+	press(t, alice, page, "Cancel and tell the client")
+	c.isSignedOut()
+}
+
+func TestADenyOnANodeWithoutTheKeyIsNotTakenForDone(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, signInByHeader(""), "")
+	alice, c, behind := w.connected("alice"), newStockClient(t, w.gateway, "demo"), w.peer()
+	form := c.ask(alice)
+	behind.start(w.settings(signInByHeader(""), ""))
+	w.keys = seal.NewKey() + " " + w.keys
+	w.reload(w.settings(signInByHeader(""), ""))
+	c.getsCode(alice, press(t, alice, form, "Approve"))
+	answers(t, press(t, alice.Via(behind.origin), form, "Deny"), http.StatusInternalServerError, "restore the key")
+}
+
+func TestAnApprovalDuringAnExchangeBeginsNoLogin(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, signInByHeader(""), "")
+	alice, first, second := w.person("alice"), newStockClient(t, w.gateway, "demo"), newStockClient(t, w.gateway, "demo")
+	form, tab := second.ask(alice), press(t, alice, first.ask(alice), "Approve")
+	gate := w.provider.Hold(testbed.TokenPath, testbed.After)
+	var tabs sync.WaitGroup
+	var late *testbed.Page
+	tabs.Go(func() { follow(alice, tab) })
+	<-gate.Arrived
+	tabs.Go(func() { late = assert.Must(alice.Consent(form, "approve")) })
+	assert.Eventually(t, "both clients wait", func() bool { return strings.Count(visit(alice, home).Body, "still waiting") == 2 })
+	gate.Release()
+	tabs.Wait()
+	second.keep(second.redeem(second.told(late.Location).Get("code"))).actsAs("alice")
+}
+
+func TestAManagerResumesTheirLoginBesideAnothers(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, signInByHeader(""), "shared alice bob")
+	alice, bob := w.person("alice"), w.person("bob")
+	hers := visit(alice, connectDemo).Location
+	press(t, bob, newStockClient(t, w.gateway, "demo").ask(bob), "Approve")
+	assert.Equal(t, "where Continue leads", press(t, alice, visit(alice, home), "Continue").Location, hers)
 }
 
 func TestConsentSaysWhatAnApprovalCovers(t *testing.T) {

@@ -90,6 +90,15 @@ func TestARejectedRequestIsNoVerdictOnTheGrant(t *testing.T) {
 			}
 		}
 	}
+	needsHeader := func(name, value string) func(*quirkBed) {
+		return func(b *quirkBed) {
+			c := b.client()
+			b.u.Intercept(testbed.MCPPath, unauthorized.When(discoverRequest.matches))
+			b.u.Intercept(testbed.MCPPath, testbed.Respond(400, "no").When(func(r *http.Request) bool { return r.Header.Get(name) != value }))
+			answers(b.t, discoverRequest.from(c.net, b.name, name, value, "Authorization", "Bearer "+c.access), 200, "takes the same token for others")
+			c.keep(c.renew())
+		}
+	}
 	quirks := []quirk{
 		{"403 invalid_token", nil, goesOn(discoverRequest, testbed.Respond(403, "", wwwAuth, `Bearer error="invalid_token"`), true)},
 		{"no refresh token", tokensSay("refresh_token", nil), goesOn(toolRequest, unauthorized, false)},
@@ -97,6 +106,21 @@ func TestARejectedRequestIsNoVerdictOnTheGrant(t *testing.T) {
 			b.works()
 			b.leavesOpen(func(_, tool string) bool { return tool == "" })
 			goesOn(toolRequest, unauthorized, true)(b)
+		}},
+		{"a server that leaves its list open, and knows neither discover nor GET", nil, func(b *quirkBed) {
+			b.works()
+			b.leavesOpen(func(method, _ string) bool { return method == "initialize" || method == "tools/list" })
+			b.u.Intercept(testbed.MCPPath, unauthorized.When(func(r *http.Request) bool { return r.Method == http.MethodGet || discoverRequest.matches(r) }))
+			goesOn(toolRequest, unauthorized, true)(b)
+		}},
+		{"a server that needs a header", nil, needsHeader("X-MCP-Workspace", "a")},
+		{"a server of the newest revision only", nil, needsHeader("Mcp-Protocol-Version", "2026-07-28")},
+		{"the provider refuses to refresh", nil, func(b *quirkBed) {
+			c := b.client()
+			b.u.Intercept(testbed.MCPPath, unauthorized.When(discoverRequest.matches))
+			b.p.Intercept(testbed.TokenPath, testbed.Respond(400, `{"error":"invalid_request"}`))
+			answers(b.t, c.send(discoverRequest), 200, "refuses this request")
+			c.keep(c.renew()).actsAs(b.name)
 		}},
 		{"the provider is down", nil, func(b *quirkBed) {
 			c := b.client()
@@ -152,6 +176,8 @@ func TestAServerThatRejectsEverythingLeadsToALogin(t *testing.T) {
 			}
 			answers(b.t, c.send(k), http.StatusUnauthorized)
 			isOAuthError(b.t, c.renew(), http.StatusBadRequest, "invalid_grant")
+			b.leavesOpen(func(method, _ string) bool { return method == "ping" })
+			answers(b.t, assert.Must(b.person.Call(b.mcp(), "ping", nil)).Page, 200, `"result"`) // which proves nothing
 			recovers()
 			c.signIn(b.person).actsAs(b.name)
 			assert.Equal(b.t, "logins", b.p.Counts().Exchanges, 2)

@@ -228,3 +228,14 @@ func TestTheOperatorRevokesReplacedGrants(t *testing.T) {
 	w.finishes("prune?unconfigured=true", "disconnected:1 revoked:1")
 	assert.Equal(t, "tokens that live on", live("bob", "carol", "dave", "erin", "robot"), 0)
 }
+
+func TestALateRevocationEndpointReachesReplacedGrants(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, "", "")
+	w.provider.Intercept("/.well-known/*", withFields("revocation_endpoint", nil))
+	alice := w.connected("alice")
+	connect(t, alice, "demo")
+	w.reload(w.settings("", "issuer $ISSUER\nrevocation_endpoint $ISSUER"+testbed.RevokePath))
+	assert.Equal(t, "revocation", string(revocationOf(alice, "demo")), "revoked")
+	assert.Equal(t, "live tokens", w.provider.LiveTokens("alice"), 0)
+}

@@ -2,7 +2,6 @@ package approval
 
 import (
 	"context"
-	"errors"
 	"net/url"
 	"slices"
 
@@ -81,7 +80,7 @@ func (s *Service) Wait(ctx context.Context, who record.Identity, asked Consent, 
 func (s *Service) Issue(ctx context.Context, c session.Connection, asked Consent, snapshot person.Snapshot, connected bool) (location string, err error) {
 	a := person.Approval{
 		TicketBook: authserver.NewTicketBook(asked.Request), Target: c.Name(), Session: c.ID.String(), Snapshot: snapshot,
-		WasConnected: connected && c.Server.MayManage(c.Caller) == nil,
+		Request: asked.ID(), WasConnected: connected && c.Server.MayManage(c.Caller) == nil,
 	}
 	a.ID = s.Store.Keys().Tag(bookLabel(c.Caller.HolderID()), a.ID)
 	used, err := s.usedLately(ctx, c.PersonID())
@@ -95,8 +94,7 @@ func (s *Service) Issue(ctx context.Context, c session.Connection, asked Consent
 		answer.Approval, a.Repairs = a.ID, repairsBefore(&a, p.Approvals)
 		p.Approve(a)
 	})
-	landed := errors.Is(err, at) && at.code == a.Ticket(c.Caller.HolderID().String()) // in a save that seemed to fail
-	if err != nil && !landed {
+	if err != nil {
 		return "", err
 	}
 	s.Log.Audit("approval", c.Subject(c.Caller), zap.String("client", a.Client.Name), zap.String("destination", a.Client.Destination))

@@ -58,12 +58,14 @@ const (
 
 // Answer returns the answer to a request, and the request's stage. For Open, the answer is nil.
 func (p *Person) Answer(request string) (*Answer, Stage) {
-	i := slices.IndexFunc(p.Answers, func(a Answer) bool { return a.Request == request && !a.forgotten() })
-	if i < 0 {
-		return nil, Open
+	if i := slices.IndexFunc(p.Answers, func(a Answer) bool { return a.Request == request && !a.forgotten() }); i >= 0 {
+		return &p.Answers[i], p.Stage(&p.Answers[i])
 	}
-	a := &p.Answers[i]
-	return a, p.Stage(a)
+	if i := slices.IndexFunc(p.Approvals, func(a Approval) bool { return a.Request == request }); i >= 0 { // it outlasts its answer
+		a := &Answer{Request: request, Approval: p.Approvals[i].ID}
+		return a, p.Stage(a)
+	}
+	return nil, Open
 }
 
 // Stage returns how far the request behind an answer has come.

@@ -12,6 +12,7 @@ import (
 // Approval is a person's consent that one client may use one connection.
 type Approval struct {
 	authserver.TicketBook
+	Request  string   `json:"request,omitempty"` // the ID of the request that it answers
 	Target   string   `json:"connection"`
 	Session  string   `json:"session"` // the ID of its record, which changes with the server's URL or grant type
 	Snapshot Snapshot `json:"seen"`

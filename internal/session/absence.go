@@ -44,12 +44,8 @@ func (ses *Session) reliable(in *record.Record) *Session {
 	return &known
 }
 
-// Accepted notes that the server has not challenged a request with cred, which
-// may have no token. served says whether the request has succeeded too.
-func (c Connection) Accepted(cred *Credential, served bool) {
-	if served {
-		c.acquit(cred)
-	}
+// Accepted notes that the server has not challenged a request with cred, which may have no token.
+func (c Connection) Accepted(cred *Credential) {
 	if cred.absence.wantsMark && !c.manager.Tasks.Exiting() {
 		go c.noteAbsence(context.Background(), cred, nil)
 	}

@@ -1,6 +1,7 @@
 package session
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -55,6 +56,7 @@ type LoginOptions struct {
 	Browser   string // a digest of its cookie
 	StartOver bool   // replace the pending logins instead of resuming one
 	Beside    bool   // keep them, and begin another
+	IfWanted  bool   // return ErrNotWanted if another login has just connected the session
 	NoOffline bool   // do not add the scope offline_access
 
 	// Then is opaque data, stored with the login and returned with it when it ends.
@@ -63,6 +65,9 @@ type LoginOptions struct {
 	// Label ends the state, so that a callback shows it even after the login is gone. It has no dot.
 	Label string
 }
+
+// ErrNotWanted is for LoginOptions.IfWanted.
+var ErrNotWanted = errors.New("the session no longer wants a login")
 
 // BeginLogin starts or resumes a login, and returns where to send the browser.
 func (c Connection) BeginLogin(ctx context.Context, options LoginOptions) (authorizeURL string, err error) {
@@ -81,7 +86,7 @@ func (c Connection) BeginLogin(ctx context.Context, options LoginOptions) (autho
 			return "", err
 		}
 	}
-	l := ses.Pending
+	l := cmp.Or(c.ownLogin(&ses, options.Browser), ses.Pending)
 	g, _ := l.Grant.Usable(c.Server)
 	return g.AuthorizeURL(c.Server.CallbackURL, l.State, l.Verifier, c.Server.OAuth.AuthorizeParams), nil
 }
@@ -89,10 +94,12 @@ func (c Connection) BeginLogin(ctx context.Context, options LoginOptions) (autho
 // mayStartLogin returns nil if a new login may start. If one is pending, it returns
 // record.ErrNoChange to the browser that can resume it, and a problem to any other.
 func (c Connection) mayStartLogin(ses *Session, options LoginOptions) error {
-	switch l := ses.Pending; {
-	case !l.CanComplete(c.Server) || options.StartOver || options.Beside:
+	switch {
+	case options.IfWanted && !ses.WantsLogin(c.Server):
+		return ErrNotWanted
+	case !ses.Pending.CanComplete(c.Server) || options.StartOver || options.Beside:
 		return nil
-	case l.Browser == options.Browser && l.Actor == c.Caller.Actor:
+	case c.ownLogin(ses, options.Browser) != nil:
 		return record.ErrNoChange
 	}
 	p := problem.NeedsLogin("OAuth login already pending for %s, in another browser. Finish it there, or start over here.", c.Name())
@@ -144,7 +151,7 @@ func (c Connection) prepareLogin(ctx context.Context, ses *Session, options Logi
 		g.Asked, l.AddedOffline = g.Provider.WithOfflineAccess(g.Asked)
 	}
 	var doubted string
-	if ses.Pending != nil {
+	if ses.Pending != nil && !ses.Pending.justBegunFor(options.Label) {
 		doubted = ses.Pending.Grant.Client.ID
 		c.manager.Log.Warn("an earlier login never came back; if the provider showed an error, it may have to approve the callback URL",
 			c.subject().With(zap.String("callback_url", c.Server.CallbackURL))...)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem"
@@ -36,6 +37,21 @@ func (ses *Session) setPending(logins []Login) {
 func (ses *Session) addPending(l Login) {
 	others := slices.DeleteFunc(ses.pendingLogins(), func(other Login) bool { return other.State == l.State || time.Now().After(other.Expires) })
 	ses.setPending(append(others, l))
+}
+
+// ownLogin returns the newest login that the caller can resume in this browser, or nil.
+func (c Connection) ownLogin(ses *Session, browser string) *Login {
+	for _, l := range slices.Backward(ses.pendingLogins()) {
+		if l.Browser == browser && l.Actor == c.Caller.Actor && l.CanComplete(c.Server) {
+			return &l
+		}
+	}
+	return nil
+}
+
+// justBegunFor tells the first click of two from a login that has failed at the provider.
+func (l *Login) justBegunFor(label string) bool {
+	return label != "" && strings.HasSuffix(l.State, label) && time.Until(l.Expires) > LoginLifetime-3*time.Second
 }
 
 // ErrUnknownState refuses a callback that belongs to no pending login.

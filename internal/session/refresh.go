@@ -241,9 +241,12 @@ func (c Connection) notConnected(loginID string) error {
 	return problem.NeedsLogin("Your sign-in at %s has ended.", c.Name())
 }
 
+// errNotRenewed marks a refusal by the provider that does not say that the grant is dead.
+var errNotRenewed = errors.New("the grant is kept")
+
 func (c Connection) cannotRefresh(pause Backoff) error {
 	if pause.Refused && c.Server.GrantType.NeedsLogin() {
-		return problem.NeedsLogin("The provider of %s will not renew your sign-in: %s.", c.Name(), pause.Reason)
+		return errors.Join(problem.NeedsLogin("The provider of %s will not renew your sign-in: %s.", c.Name(), pause.Reason), errNotRenewed)
 	}
 	return pause.err()
 }

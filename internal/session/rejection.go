@@ -6,8 +6,10 @@ import (
 	"fmt"
 	"net/http"
 	"slices"
+	"strings"
 	"time"
 
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/mcpwire"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/oauth"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/problem"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
@@ -24,6 +26,7 @@ import (
 type Rejection struct {
 	Challenge    oauth.Challenge // kept for the next login; it never reaches the caller
 	Method, Tool string          // of the MCP request, if it has them
+	Header       http.Header     // that was sent with it
 	Call         bool            // the request is one whose error a person gets to see
 	SignedIn     bool            // the caller has a gateway token
 }
@@ -82,8 +85,10 @@ func (c Connection) Replace(ctx context.Context, rejected *Credential, r Rejecti
 			return nil, c.conclude(ctx, rejected, r, standing)
 		}
 	}
-	// The provider's outage need not stop a client whose token may be good.
-	if p, ok := errors.AsType[*problem.Problem](err); ok && p.Status == http.StatusServiceUnavailable && !r.Call && c.standing(ctx, rejected, r) == upstream.Taken {
+	// A failed refresh that has left the grant standing need not stop a client whose token is good.
+	p, _ := errors.AsType[*problem.Problem](err)
+	outage := p != nil && p.Status == http.StatusServiceUnavailable
+	if (outage && !r.Call || errors.Is(err, errNotRenewed)) && c.standing(ctx, rejected, r) == upstream.Taken {
 		return nil, c.conclude(ctx, rejected, r, upstream.Taken)
 	}
 	if err != nil && problem.Explain(err).Remedy == problem.NewLogin {
@@ -115,12 +120,27 @@ func (c Connection) GiveUp(ctx context.Context, rejected *Credential, r Rejectio
 	return c.conclude(ctx, rejected, r, standing)
 }
 
+// verdict is a standing that spares the trials while the same kind of request is rejected again.
+type verdict struct {
+	standing upstream.Standing
+	until    time.Time
+}
+
+func (v verdict) Expired() bool { return time.Now().After(v.until) }
+
 // standing tries the token on other requests, once for all who ask at the same time.
 func (c Connection) standing(ctx context.Context, cred *Credential, r Rejection) upstream.Standing {
-	standing, _ := c.manager.Memory.trials.Run(ctx, fmt.Sprint(c.ID, cred.tokenID, r.Method), func() (upstream.Standing, error) {
-		return c.Server.TryToken(context.WithoutCancel(ctx), cred.Authorize, r.Method), nil
+	memory, key := c.manager.Memory, fmt.Sprint(c.ID, cred.tokenID, r.kind())
+	if known := memory.verdicts.Get(key); !known.Expired() {
+		return known.standing
+	}
+	standing, _ := memory.trials.Run(ctx, fmt.Sprint(c.ID, cred.tokenID, r.Method), func() (upstream.Standing, error) {
+		return c.Server.TryToken(context.WithoutCancel(ctx), cred.Authorize, r.Method, r.Header), nil
 	})
-	return standing // a caller who has left learns nothing
+	if standing != upstream.Rejected && ctx.Err() == nil { // a caller who has left learns nothing
+		memory.verdicts.Put(key, verdict{standing, time.Now().Add(rejectionPause)})
+	}
+	return standing
 }
 
 // conclude stores what the trials have shown, and returns the error for the request.
@@ -159,6 +179,19 @@ func (c Connection) noteRejection(ctx context.Context, cred *Credential, r Rejec
 		ses.Rejected, ses.Challenge = time.Now(), &r.Challenge
 		return nil
 	})
+}
+
+// Served notes that a request with cred has succeeded. That ends a suspicion, unless
+// it is one that many servers take with any token. body is read only then.
+func (c Connection) Served(cred *Credential, body []byte) {
+	if !cred.suspected.Load() {
+		return
+	}
+	switch method := mcpwire.Peek(body).Method; {
+	case method == "ping", method == "initialize", method == "server/discover", strings.HasPrefix(method, "notifications/"):
+	default:
+		c.acquit(cred)
+	}
 }
 
 // acquit ends a suspicion that the server rejects the session's tokens, now that

@@ -33,14 +33,10 @@ func (ses *Session) setGrant(next *Grant) {
 
 // retire keeps a grant for its revocation. It may be repeated.
 func (ses *Session) retire(g *Grant, connectedBy string) {
-	switch {
-	case g == nil:
-	case g.Provider.Revokes():
+	if g != nil { // even if its provider names no way to revoke it, since the config may come to
 		r := Replaced{*g, connectedBy}
 		r.Grant.Grant = g.Remains()
 		ses.Replaced = append(slices.DeleteFunc(ses.Replaced, r.sameAs), r)
-	case !g.lapsed():
-		ses.Unrevoked = worse(ses.Unrevoked, NotOffered)
 	}
 	// Some providers hand out the same token again.
 	ses.Replaced = slices.DeleteFunc(ses.Replaced, func(r Replaced) bool { return r.lapsed() || ses.Grant.sameAs(r) })
@@ -99,6 +95,9 @@ func (c Connection) revokeReplaced(ctx context.Context, ses *Session, some []Rep
 	_, err := c.change(ctx, func(ses *Session) error {
 		before := len(ses.Replaced)
 		for i, r := range some {
+			if outcomes[i] == NotOffered {
+				ses.Unrevoked = worse(ses.Unrevoked, NotOffered)
+			}
 			if outcomes[i] != RevocationFailed {
 				ses.Replaced = slices.DeleteFunc(ses.Replaced, r.sameAs)
 			}

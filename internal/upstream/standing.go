@@ -14,7 +14,7 @@ type Standing int
 
 // The standings.
 const (
-	Unclear  Standing = iota // the server is failing, or serves every trial without a token too
+	Unclear  Standing = iota // the server is failing, takes no trial, or serves them without a token too
 	Taken                    // the token opens something that is closed without it
 	Rejected                 // the token opens nothing
 )
@@ -22,37 +22,52 @@ const (
 // trial is a request that changes nothing, and that needs no MCP session.
 type trial struct{ method, version, params string }
 
+const modernMeta = `{"_meta":{"io.modelcontextprotocol/protocolVersion":"2026-07-28",` +
+	`"io.modelcontextprotocol/clientInfo":{"name":"mcp_oauth","version":"1"},"io.modelcontextprotocol/clientCapabilities":{}}}`
+
 // trials has a way in for every revision and transport. The last is the GET of HTTP+SSE.
 var trials = []trial{
 	{"tools/list", "", `{}`},
 	{"initialize", "", `{"protocolVersion":"2025-06-18","capabilities":{},"clientInfo":{"name":"mcp_oauth","version":"1"}}`},
-	{"server/discover", "2026-07-28", `{"_meta":{"io.modelcontextprotocol/protocolVersion":"2026-07-28",` +
-		`"io.modelcontextprotocol/clientInfo":{"name":"mcp_oauth","version":"1"},"io.modelcontextprotocol/clientCapabilities":{}}}`},
+	{"tools/list", "2026-07-28", modernMeta},
+	{"server/discover", "2026-07-28", modernMeta},
 	{},
 }
+
+// optional reports whether a server that works may answer the trial with 401, just for not knowing it.
+func (t trial) optional() bool { return t.method == "server/discover" || t.method == "" }
 
 const trialsTimeout = 10 * time.Second
 
 // TryToken finds out whether a server that has rejected a token for one request
-// rejects it for others too. refused is the MCP method of that request, if it has one.
-func (s *Server) TryToken(ctx context.Context, authorize func(*http.Request), refused string) Standing {
+// rejects it for others too. refused is that request's MCP method, if it has
+// one, and passed its header.
+func (s *Server) TryToken(ctx context.Context, authorize func(*http.Request), refused string, passed http.Header) Standing {
 	ctx, cancel := context.WithTimeout(ctx, trialsTimeout)
 	defer cancel()
-	var open, rejected, failing bool
+	anonymous := func(r *http.Request) { // the server may need the caller's own headers, such as a workspace
+		for name, values := range passed {
+			if !ofProtocol(name) && name != "Authorization" {
+				r.Header[name] = values
+			}
+		}
+	}
+	withToken := func(r *http.Request) { anonymous(r); authorize(r) }
+	var open, doubtful, rejectsAnother, rejectsEssential bool
 	for _, t := range trials {
-		switch status := s.try(ctx, t, authorize); {
+		switch status := s.try(ctx, t, withToken); {
 		case status/100 == 2:
-			if s.try(ctx, t, func(*http.Request) {})/100 != 2 {
+			if s.try(ctx, t, anonymous)/100 != 2 {
 				return Taken
 			}
 			open = true
-		case status == http.StatusUnauthorized:
-			rejected = rejected || t.method != refused
-		case status >= 500 || status == http.StatusTooManyRequests:
-			failing = true
+		case status == http.StatusUnauthorized && t.method != refused:
+			rejectsAnother, rejectsEssential = true, rejectsEssential || !t.optional()
+		case status != http.StatusUnauthorized && status != http.StatusNotFound && status != http.StatusMethodNotAllowed:
+			doubtful = true // the server has this way in, and has said nothing of the token
 		}
 	}
-	if rejected || !open && !failing {
+	if rejectsEssential || !open && (rejectsAnother || !doubtful) {
 		return Rejected
 	}
 	return Unclear
