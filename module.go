@@ -8,15 +8,18 @@
 package mcpoauth
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+	"go.uber.org/zap"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/access"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/approval"
@@ -90,7 +93,7 @@ type Handler struct {
 	log       *telemetry.Log
 
 	byServer  map[*upstream.Server]*Handler // narrowed to each server, and under nil to none
-	dropRules context.CancelFunc            // cleans up the matchers in rules, if there are any
+	dropRules []context.CancelFunc          // clean up the matchers in rules
 
 	keySources      []string // encryption_key, with its placeholders
 	identityHeaders []string // that actor and tenant read; they never go to a server
@@ -146,7 +149,7 @@ func (h *Handler) provision(ctx caddy.Context) error {
 		return err
 	}
 	if h.approvals != nil {
-		access.AlsoRoute(ctx, h.approvals.PathsOutside()...)
+		h.routeMetadata(ctx)
 	}
 	h.Servers = nil // the catalog has them
 	byServer := map[*upstream.Server]*Handler{nil: h.narrowTo()}
@@ -155,6 +158,19 @@ func (h *Handler) provision(ctx caddy.Context) error {
 	}
 	h.byServer = byServer
 	return nil
+}
+
+// routeMetadata sees to the paths outside the gateway's own, or tells the operator to.
+func (h *Handler) routeMetadata(ctx caddy.Context) {
+	paths := h.approvals.PathsOutside()
+	if paths == nil {
+		return
+	}
+	log := h.log.Info
+	if !access.AlsoRoute(ctx, paths) {
+		log = h.log.Warn
+	}
+	log("MCP clients can sign in only if these paths reach mcp_oauth or get a 404; route them there if another handler answers them", zap.Strings("paths", paths))
 }
 
 func (h *Handler) provisionCatalog(ctx caddy.Context) error {
@@ -191,10 +207,22 @@ func (h *Handler) provisionCatalog(ctx caddy.Context) error {
 
 func (h *Handler) provisionAccess(ctx caddy.Context) (err error) {
 	h.rules = access.Rules{}
-	if slices.ContainsFunc(h.Servers, func(s *Server) bool { return s.AllowRaw != nil }) {
-		ctx, h.dropRules = caddy.NewContext(ctx) // the config's own would keep every matcher
+	// A context keeps every matcher that it has loaded, and an expression keeps its context.
+	// So that a stream keeps no other server's rule, neither is in the config's context or in another's.
+	newContext := func() caddy.Context {
+		own, drop := caddy.NewContext(ctx)
+		h.dropRules = append(h.dropRules, drop)
+		return own
 	}
+	common := sync.OnceValue(newContext)
 	for _, s := range h.Servers {
+		if s.AllowRaw == nil {
+			continue
+		}
+		ctx := common()
+		if config, _ := json.Marshal(s.AllowRaw); bytes.Contains(config, []byte(`"expression"`)) {
+			ctx = newContext()
+		}
 		if h.rules[s.Name], err = s.loadRule(ctx); err != nil {
 			return fmt.Errorf("server %s: allow: %w", s.Name, err)
 		}
@@ -273,8 +301,8 @@ func (h *Handler) Cleanup() error {
 		return nil
 	}
 	working := h.shell.working.Load()
-	if working.dropRules != nil {
-		working.dropRules()
+	for _, drop := range working.dropRules {
+		drop()
 	}
 	if working.store == nil {
 		return nil

@@ -47,7 +47,7 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 		}
 		return h.serveRoute(w, r, rt)
 	}
-	if h.approvals != nil && access.MatchesAny(r, h.approvals.PathsOutside()) { // the operator may never have routed it here
+	if h.approvals != nil && access.CameBy(r, h.approvals.PathsOutside()) { // the operator may never have routed it here
 		h.showProblem(w, r, h.noSuchName())
 		return nil
 	}

@@ -323,7 +323,7 @@ func TestAnAnswerThatStorageFailsCanBeGivenAgain(t *testing.T) {
 	page := press(t, alice, form, "Approve")
 	answers(t, page, http.StatusServiceUnavailable)
 	w.breakStorage(storageWorks)
-	c.getsCode(alice, press(t, alice, page, "Start over"))
+	c.getsCode(alice, press(t, alice, follow(alice, press(t, alice, page, "Start over")), "Approve"))
 
 	w.breakStorage(storageDown)
 	page = press(t, alice, form, "Deny")

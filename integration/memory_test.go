@@ -97,7 +97,12 @@ func TestLongToolListsAtOnce(t *testing.T) {
 func TestRepliesAndRequestsShareOneBudget(t *testing.T) {
 	t.Parallel()
 	g := newGateway(t)
-	server := "server demo " + serveOpenly(t, serveLongList) + " {\ntools deny write\n}"
+	arrived := make(chan struct{}, 4)
+	server := "server demo " + serveOpenly(t, serveLongList) + " {\ntools deny write\n}\nserver slow " + serveOpenly(t, func(_ http.ResponseWriter, r *http.Request) {
+		_, _ = io.Copy(io.Discard, r.Body)
+		arrived <- struct{}{}
+		<-r.Context().Done()
+	})
 	g.site = fmt.Sprintf("mcp_oauth {\npublic_url %s/other\nencryption_key %s\nactor %s\nserver plain %s\n}", g.origin, g.keys, g.actor, serveOpenly(t, serveLongList))
 	g.start(server)
 	alice, bob := g.person("alice"), g.person("bob")
@@ -105,12 +110,13 @@ func TestRepliesAndRequestsShareOneBudget(t *testing.T) {
 		return assert.Must(b.Do(http.MethodPost, "/other/mcp/plain", strings.Repeat("x", 40<<10))).Status
 	}
 
-	// Three lists take her share, and the one place outside the budget.
-	hangUp := make([]func(), 3)
-	for i := range hangUp {
-		hangUp[i] = g.beginRaw("POST /mcp/demo", "X-User: alice\r\nContent-Type: application/json\r\nMcp-Form: stalled\r\nMcp-Size: 60", askForTools)
+	// A list takes half of her share, and four calls that the server sits on take the rest.
+	hangUp := []func(){g.beginRaw("POST /mcp/demo", "X-User: alice\r\nContent-Type: application/json\r\nMcp-Form: stalled\r\nMcp-Size: 60", askForTools)}
+	for range 4 {
+		hangUp = append(hangUp, g.beginRaw("POST /mcp/slow", "X-User: alice", strings.Repeat("x", 9<<20)))
+		<-arrived
 	}
-	assert.Eventually(t, "her replies leave no room for her request to another gateway", func() bool { return upload(alice) == http.StatusServiceUnavailable })
+	assert.Eventually(t, "her reply and calls leave no room for her request to another gateway", func() bool { return upload(alice) == http.StatusServiceUnavailable })
 	g.reload(server)
 	assert.Equal(t, "after a reload", upload(alice), http.StatusServiceUnavailable)
 	assert.Equal(t, "someone else's", upload(bob), http.StatusOK)
@@ -148,7 +154,11 @@ func TestOpenRequestsKeepNoOldConfig(t *testing.T) {
 	})
 	settings := signInByHeader("")
 	for i := range 300 {
-		settings += fmt.Sprintf("server s%d %s/%[1]d {\nallow header X-User alice\ntools deny write\n}\n", i, url)
+		rule := "header X-User alice"
+		if i%10 == 1 { // such as the one that is called
+			rule = "expression {header.X-User} == 'alice'"
+		}
+		settings += fmt.Sprintf("server s%d %s/%[1]d {\nallow %[3]s\ntools deny write\n}\n", i, url, rule)
 	}
 	g.start(settings)
 	var open sync.WaitGroup
@@ -171,8 +181,8 @@ func TestOpenRequestsKeepNoOldConfig(t *testing.T) {
 	reload(3)
 	before := g.liveHeap()
 	reload(5)
-	// The config takes over 2 MB. What is left is mostly Caddy's own part, and the connections.
-	if each := (g.liveHeap() - before) / 5; each > 400<<10 {
+	// The config takes over 5 MB. What is left is mostly one expression, Caddy's own part, and the connections.
+	if each := (g.liveHeap() - before) / 5; each > 800<<10 {
 		t.Errorf("each old config keeps %d bytes", each)
 	}
 }

@@ -91,6 +91,31 @@ func TestMountsUnderAPath(t *testing.T) {
 		fetchJSON(t, alice, openID["jwks_uri"].(string), http.StatusOK)), "[public] [RS256] map[keys:[]]")
 }
 
+// The paths that the gateway routes to itself lie outside the operator's guards.
+func TestMetadataPathsReachNoOtherHandler(t *testing.T) {
+	t.Parallel()
+	w := newStoppedWorld(t, testbed.ProviderOptions{}, testbed.UpstreamOptions{})
+	w.publicURL += "/gw"
+	const app = "\nrespond \"the private app\"\n"
+	for _, inside := range []string{
+		"mcp_oauth $GATEWAY" + app,
+		"@m path_regexp ^/gw/(mcp|oauth|.well-known)/\nmcp_oauth @m $GATEWAY" + app,
+		"@m header X-Agent yes\nmcp_oauth @m $GATEWAY" + app,
+		"@app not path /gw/mcp/* /gw/oauth/*\nhandle @app {" + app + "}\nmcp_oauth $GATEWAY",
+		"route {\nrespond *.php \"the private app\"\n}\nroute {\nmcp_oauth $GATEWAY\n}",
+		"rewrite * /gw{uri}\nmcp_oauth $GATEWAY" + app,
+		"rewrite * /app{uri}\nmcp_oauth /app/gw/mcp/* $GATEWAY" + app,
+	} {
+		w.mount("route /gw/* {\n" + inside + "\n}")
+		for _, path := range []string{"/.well-known/oauth-protected-resource/gw/mcp/x.php", "/gw/admin/../../.well-known/oauth-authorization-server/gw"} {
+			if page := visit(w.person("anybody"), w.origin+path); strings.Contains(page.Body, "private app") {
+				t.Errorf("%s reaches the app in:\n%s", path, inside)
+			}
+		}
+	}
+	assert.Contains(t, w.log(), `"level":"warn"`, "route them there", "/.well-known/oauth-authorization-server/gw")
+}
+
 func TestMountsBehindAProxy(t *testing.T) {
 	t.Parallel()
 	w := newStoppedWorld(t, testbed.ProviderOptions{}, testbed.UpstreamOptions{})

@@ -2,10 +2,8 @@ package access
 
 import (
 	"net/http"
-	"slices"
 	"strings"
 
-	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 )
 
@@ -58,49 +56,4 @@ func IsDirectVisit(r *http.Request, origin string) bool {
 	_, host, _ := strings.Cut(origin, "://")
 	proxied := r.Header["X-Forwarded-For"] != nil || r.Header["Forwarded"] != nil || r.Header["X-Real-Ip"] != nil
 	return !proxied && strings.EqualFold(r.Host, host) && strings.Contains(r.Header.Get("Accept"), "text/html")
-}
-
-// AlsoRoute adds patterns to the path matchers of the routes that lead to the
-// handler being provisioned, as if the operator had written them there. All
-// other conditions of those routes, and all handlers on the way, still apply.
-func AlsoRoute(ctx caddy.Context, patterns ...string) {
-	if server, ok := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server); ok {
-		widen(server.Routes, patterns)
-	}
-	for _, module := range ctx.Modules() {
-		if subroute, ok := module.(*caddyhttp.Subroute); ok {
-			widen(subroute.Routes, patterns)
-		}
-	}
-}
-
-// MatchesAny reports whether a request may have come by the patterns of AlsoRoute. It must
-// then go to no later handler, since whatever guards the operator's own paths has not seen it.
-func MatchesAny(r *http.Request, patterns []string) bool {
-	if len(patterns) == 0 {
-		return false
-	}
-	paths := make(caddyhttp.MatchPath, len(patterns))
-	for i, pattern := range patterns {
-		paths[i] = strings.ToLower(pattern)
-	}
-	matches, _ := paths.MatchWithError(r) // it has no way to fail
-	return matches
-}
-
-func widen(routes caddyhttp.RouteList, patterns []string) {
-	// Caddy loads routes in order, and clears the JSON of each one's handlers when it is done.
-	loading := slices.IndexFunc(routes, func(route caddyhttp.Route) bool { return route.HandlersRaw != nil })
-	if loading < 0 {
-		return
-	}
-	for _, set := range routes[loading].MatcherSets {
-		for _, matcher := range set {
-			if paths, ok := matcher.(*caddyhttp.MatchPath); ok {
-				for _, pattern := range patterns {
-					*paths = append(*paths, strings.ToLower(pattern))
-				}
-			}
-		}
-	}
 }

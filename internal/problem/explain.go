@@ -58,10 +58,10 @@ func Explain(err error) *Problem {
 
 // waysOn says what can be done about a record that cannot be opened.
 func waysOn(err error) string {
-	const prune = "ask the operator to run `caddy mcp-oauth prune --unreadable`"
+	const prune = "ask the operator to run `caddy mcp-oauth prune --unreadable`, which deletes all such records"
 	unopened := new(record.Unopened)
 	errors.As(err, &unopened)
-	keep, afresh := "Only a backup can bring it back.", prune
+	keep, afresh := "To get it back, ask the operator for a backup.", prune
 	if unopened.KeyMissing {
 		keep = "To get it back, ask the operator to restore the key."
 	}

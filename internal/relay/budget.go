@@ -33,8 +33,8 @@ func FitBudget(maxBody int64) {
 }
 
 // budget bounds the memory of all that is held whole: request bodies, and the
-// replies that tool rules check. No one person, and no one stalled server, can
-// use it up for the others.
+// replies that tool rules check. One person, one stalled server, and all
+// replies together each get only a part of it.
 //
 // A request that finds no room is refused, and can be sent again. A reply waits
 // instead. Replies that each hold a part and want more could wait for each other
@@ -42,7 +42,7 @@ func FitBudget(maxBody int64) {
 type budget struct {
 	mu        sync.Mutex
 	size      int64
-	used      map[any]int64 // by person, by server, and under nil in all
+	used      map[any]int64 // by the account of each share
 	waiting   []waiter      // oldest first
 	overdrawn *claim        // the one outside the budget, if any
 }
@@ -59,6 +59,7 @@ type Payer struct {
 type claim struct {
 	budget *budget
 	payer  Payer
+	reply  bool
 	amount int64
 	made   bool // it may be in the books; only its owner uses this field
 }
@@ -132,18 +133,37 @@ func (b *budget) grant(c *claim, amount int64) bool {
 	if b.overdrawn == c {
 		return true
 	}
-	more := amount - c.amount
-	fits := b.used[c.payer.Caller]+more <= b.size/2 && b.used[c.payer.Server]+more <= b.size/4*3 && b.used[nil]+more <= b.size
-	if fits {
-		b.book(c, amount)
+	for _, s := range c.shares() {
+		if b.used[s.account]+amount-c.amount > b.size/8*s.eighths {
+			return false
+		}
 	}
-	return fits
+	b.book(c, amount)
+	return true
+}
+
+// share is how much of the budget one account may use.
+type share struct {
+	account any
+	eighths int64
+}
+
+// ofReplies is the part of an account that replies use.
+type ofReplies struct{ account any }
+
+// shares has smaller ones for replies, so that requests, which cannot wait, always find room.
+func (c *claim) shares() []share {
+	shares := []share{{c.payer.Caller, 4}, {c.payer.Server, 6}, {nil, 8}}
+	if c.reply {
+		shares = append(shares, share{ofReplies{c.payer.Caller}, 2}, share{ofReplies{c.payer.Server}, 4}, share{ofReplies{}, 6})
+	}
+	return shares
 }
 
 func (b *budget) book(c *claim, amount int64) {
-	for _, account := range []any{c.payer.Caller, c.payer.Server, nil} {
-		if b.used[account] += amount - c.amount; b.used[account] == 0 {
-			delete(b.used, account)
+	for _, s := range c.shares() {
+		if b.used[s.account] += amount - c.amount; b.used[s.account] == 0 {
+			delete(b.used, s.account)
 		}
 	}
 	c.amount = amount

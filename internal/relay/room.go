@@ -20,7 +20,7 @@ type Room struct {
 
 // NewRoom returns an empty room for replies of up to limit bytes.
 func NewRoom(ctx context.Context, payer Payer, limit int64) *Room {
-	return &Room{ctx: ctx, limit: limit, claim: claim{budget: processBudget, payer: payer}}
+	return &Room{ctx: ctx, limit: limit, claim: claim{budget: processBudget, payer: payer, reply: true}}
 }
 
 // Grow returns held with a capacity of at least size. It may move the bytes,
@@ -30,10 +30,7 @@ func (r *Room) Grow(held []byte, size int) ([]byte, error) {
 		return held, nil
 	}
 	// Outgrown buffers take memory until they are collected. Large steps keep them few and small.
-	step := 8 * int64(cap(held))
-	if step > r.limit/8 {
-		step = r.limit
-	}
+	step := min(4*int64(cap(held)), r.limit)
 	next := bufferSize(max(int64(size), step, smallBody))
 	if err := r.claim.await(r.ctx, next); err != nil {
 		return held, err

@@ -85,9 +85,12 @@ func TestStalledRepliesStarveNobodyElse(t *testing.T) {
 				}
 			}
 		}
-		assert.Equal(t, "one person's share, and the one outside the budget", fill("alice", "stalled"), 3)
+		assert.Equal(t, "one person's share, and the one outside the budget", fill("alice", "stalled"), 2)
 		assert.Equal(t, "what is left of one server's", fill("bob", "stalled"), 1)
 		assert.Equal(t, "what is left in all", fill("carol", "other"), 1)
+		assert.Equal(t, "what is left then", fill("dave", "third"), 0)
+		request := claim{budget: b, payer: Payer{Server: "stalled"}}
+		assert.NoError(t, request.raise(roomLimit))
 		_, err := roomIn(t.Context(), b, "alice", "stalled").Grow(nil, freeBody)
 		assert.NoError(t, err)
 	})
