@@ -56,6 +56,29 @@ func TestQuirksOfAnUnusableProvider(t *testing.T) {
 			lists(b, private)
 			b.set("issuer " + b.p.Issuer)
 		}, nil},
+		quirk{"listed/relative endpoints", func(b *quirkBed) {
+			lists(b, b.u.URL+"/oauth")
+			b.u.Intercept(testbed.MetadataPath+"/oauth", respondJSON(map[string]string{"issuer": b.u.URL + "/oauth", "token_endpoint": "/token"}))
+			b.set("issuer " + b.p.Issuer)
+		}, nil},
+		quirk{"endpoints/revocation after an outage", func(b *quirkBed) {
+			b.p.Intercept("/.well-known/*", testbed.Respond(503, "").Times(1))
+			b.preregister("passing-secret", "")
+			b.set("authorization_endpoint " + b.p.URL + testbed.AuthorizePath + "\ntoken_endpoint " + b.p.URL + testbed.TokenPath)
+		}, func(b *quirkBed) { b.works(); b.refreshes(); b.revokes() }},
+		quirk{"endpoints/an outage without a client", func(b *quirkBed) {
+			b.p.Intercept("/.well-known/*", testbed.Respond(503, "").Times(1))
+			b.set("issuer " + b.p.Issuer)
+			b.setEndpoints()
+		}, func(b *quirkBed) { answers(b.t, b.login(), http.StatusServiceUnavailable, "status 503"); b.works() }},
+		quirk{"token_params/an echo", func(b *quirkBed) {
+			b.set("token_params api_key abcdef_hush")
+			b.p.Intercept(testbed.TokenPath, testbed.Respond(400, `{"error":"bad_abcdef_hush"}`))
+		}, func(b *quirkBed) {
+			page := b.login()
+			answers(b.t, page, http.StatusBadRequest, "status 400")
+			assert.Lacks(b.t, page.Body, "hush")
+		}},
 		quirk{"listed/an outage stays one", func(b *quirkBed) {
 			b.p.Intercept("/.well-known/*", testbed.Respond(500, ""))
 			b.set("issuer " + b.u.URL + "/name")
@@ -146,6 +169,7 @@ func TestQuirksOfRegistrationFields(t *testing.T) {
 		{"name/characters", validates("client_name", plainName, 400, "no"), func(b *quirkBed) { b.works(); b.sent(testbed.RegisterPath, 1) }},
 		{"name/length", validates("client_name", `\w{1,16}`, 422, `{"errors":{"client_name":["is too long"]}}`), nil},
 		{"name/unnamed", validates("client_name", `\w+`, 400, `{"error":"invalid_client_metadata"}`), nil},
+		{"name/described vaguely", validates("client_name", `\w+`, 400, `{"error":"invalid_client_metadata","error_description":"A field is invalid."}`), nil},
 		{"name/in the document", nil, func(b *quirkBed) {
 			var doc map[string]any
 			assert.NoError(b.t, assert.Must(b.person.Get("/oauth/mcp/client/"+b.name+".json")).JSON(&doc))

@@ -123,6 +123,10 @@ func (w *walk) orConfigured(p Provider, failure *Error) (Provider, error) {
 	if w.Endpoints.Token == "" {
 		return p, w.advise(failure).listing(w.tried())
 	}
+	if failure.Kind == Outage && w.NeedsMetadata {
+		failure.Message += "; if this lasts, set `client_id` and, for a login, `authorization_endpoint`"
+		return p, failure.listing(w.tried())
+	}
 	doc := Document{}
 	doc.set("issuer", w.Issuer)
 	doc.set("code_challenge_methods_supported", "S256")

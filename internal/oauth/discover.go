@@ -23,6 +23,9 @@ type Discoverer struct {
 	Secret   bool   // a client secret or key is configured
 
 	Endpoints Endpoints // need Issuer
+
+	// NeedsMetadata says that the settings lack a client or an endpoint, so that they alone cannot get a token.
+	NeedsMetadata bool
 }
 
 // Discovery is the way to a server's tokens.

@@ -146,7 +146,7 @@ func (w *walk) confirmIssuer(ctx context.Context, asked string, doc Document) (P
 	case !namesIssuer(w.Issuer, named):
 		e := refused("the server uses the provider %s, but `issuer` is %s; correct `issuer`, and the client that goes with it",
 			Redact(named), Redact(w.Issuer))
-		e.anotherProvider = atHome
+		e.anotherProvider = atHome && w.checkProvider(ctx, Provider{Metadata: doc}) == nil
 		return Provider{}, e
 	}
 	// Anyone can write the pinned name into a document. Where it sends

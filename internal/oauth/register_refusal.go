@@ -95,7 +95,7 @@ var concessions = []concession{
 	concede(`grant.?type|refresh.?token`, func(r *registration) { // some refuse refresh_token, and some insist on it
 		r.GrantTypes = grantTypes(len(r.GrantTypes) == 1)
 	}),
-	concede(`^invalid_client_metadata$`, func(r *registration) { plainName(r); r.ApplicationType = "" }), // it does not say which
+	concede(`invalid_client_metadata`, func(r *registration) { plainName(r); r.ApplicationType = "" }), // it may not say which
 }
 
 // plainName suits a provider that wants a name short, in one word or unique.

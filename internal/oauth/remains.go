@@ -7,7 +7,7 @@ import (
 
 // Remains returns no more of the grant than its revocation needs.
 func (g Grant) Remains() Grant {
-	g.Provider.Metadata = g.Provider.Metadata.only("issuer", "revocation_endpoint", authMethods)
+	g.Provider.Metadata = g.Provider.Metadata.only("issuer", "revocation_endpoint", authMethods, configured)
 	g.Reply = g.Reply.only("access_token", "refresh_token", "expires_in")
 	g.Client.Registration, g.Resource, g.Asked = nil, "", nil
 	return g

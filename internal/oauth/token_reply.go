@@ -77,12 +77,18 @@ func readToken(reply Reply, where string, form url.Values) (Document, error) {
 	return nil, e
 }
 
+// publicParams are the parameters of a token request that hold no secret. Any other may, as those of token_params do.
+var publicParams = []string{"grant_type", "scope", "resource", "client_id", "redirect_uri"}
+
 // echoes reports whether an error code repeats a secret of the request.
 func echoes(code string, form url.Values) bool {
-	return slices.ContainsFunc([]string{"code", "refresh_token", "client_secret"}, func(name string) bool {
+	for name := range form {
 		secret := strings.ToLower(form.Get(name))
-		return secret == code || len(secret) >= 8 && strings.Contains(code, secret)
-	})
+		if !slices.Contains(publicParams, name) && (secret == code || len(secret) >= 8 && strings.Contains(code, secret)) {
+			return true
+		}
+	}
+	return false
 }
 
 var blamesResource = regexp.MustCompile(`(?i)invalid_target|\bresource\b|AADSTS901002\b|AADSTS9010010\b`)

@@ -58,7 +58,7 @@ func (m *Manager) revokeEach(ses *Session, grants []*Grant) []Revocation {
 // revoke does its best, even if the server or the grant's issuer has left the config.
 func (m *Manager) revoke(ses *Session, g *Grant) Revocation {
 	if s := m.Catalog.Server(ses.Server); s != nil && g.revocableAt(s) {
-		return m.revokeAt(s.HTTP, g.withClient(s))
+		return m.revokeFor(s, g)
 	}
 	if !g.Provider.Revokes() {
 		return NotOffered
@@ -81,6 +81,25 @@ func (m *Manager) revoke(ses *Session, g *Grant) Revocation {
 func (g *Grant) revocableAt(s *upstream.Server) bool {
 	client := cmp.Or(g.ClientIDDigest, g.ClientDigest)
 	return g.issuerFits(s) && slices.Contains([]string{"", s.OAuth.ClientDigest, seal.Digest(s.OAuth.Client.ID)}, client)
+}
+
+// revokeFor revokes a grant with the server's settings. If the provider's metadata was
+// missing when it gave the grant, that may have been a passing failure, so it looks again.
+func (m *Manager) revokeFor(s *upstream.Server, stored *Grant) Revocation {
+	g := stored.withClient(s)
+	if g.Provider.Configured() && !g.Provider.Revokes() {
+		ctx, cancel := context.WithTimeout(context.Background(), tidyTimeout)
+		defer cancel()
+		d, err := s.Discover(ctx, nil, g.Received)
+		if err != nil {
+			m.Log.Warn("revocation failed", zap.String("issuer", oauth.Redact(g.Provider.Issuer)), zap.String("error", err.Error()))
+			return RevocationFailed
+		}
+		if oauth.SameURL(d.Provider.Issuer, g.Provider.Issuer) {
+			g.Provider = d.Provider
+		}
+	}
+	return m.revokeAt(s.HTTP, g)
 }
 
 func (m *Manager) revokeAt(client *oauth.HTTPClient, g oauth.Grant) Revocation {

@@ -97,7 +97,8 @@ func (s *Server) DiscoverAfresh(challenge *oauth.Challenge) (oauth.Discovery, []
 	client := s.OAuth.Client
 	d, steps, err := oauth.Discoverer{
 		HTTP: s.HTTP, URL: s.Endpoint.String(), Issuer: s.OAuth.Issuer, Resource: s.OAuth.Resource, Secret: client.Secret != "" || client.Key != nil,
-		Endpoints: s.OAuth.Endpoints,
+		Endpoints:     s.OAuth.Endpoints,
+		NeedsMetadata: client.ID == "" && !s.OAuth.PreferDocument || s.GrantType.NeedsLogin() && s.OAuth.Endpoints.Authorization == "",
 	}.Discover(ctx, challenge)
 	if err == nil && s.GrantType.NeedsLogin() {
 		err = d.Provider.CheckLogin(client.ID != "")
