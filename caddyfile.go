@@ -147,18 +147,11 @@ func (p parser) server(s *Server) error {
 			if globs == nil || p.CountRemainingArgs() == 0 {
 				return p.Err("tools takes allow or deny, then globs, as in `tools deny delete_*`")
 			}
-			line := p.RemainingArgs()
-			if slices.ContainsFunc(line[:len(line)-1], ruleWord.MatchString) {
-				return p.Err("tools takes one rule to a line; write `tools allow` and `tools deny` on lines of their own")
-			}
-			*globs = append(*globs, line...)
+			*globs = append(*globs, p.RemainingArgs()...)
 			return nil
 		},
 	})
 }
-
-// ruleWord starts a second rule, as in `tools allow * except delete_*`. Read as a glob, it would allow what follows.
-var ruleWord = regexp.MustCompile(`(?i)^(tools|allow|deny|except|exclude|not|but)[:,]?$`)
 
 // authorizationServer reads:
 //

@@ -175,16 +175,10 @@ func (s *Server) expandSettings() (err error) {
 }
 
 func (s *Server) provisionTools(running *upstream.Server) error {
-	for name, globs := range map[string][]string{"tools allow": s.AllowTools, "tools deny": s.DenyTools} {
-		if err := mcpwire.CheckGlobs(globs); err != nil {
-			return fmt.Errorf("%s: %w", name, err)
+	for rule, globs := range map[string][]string{"allow": s.AllowTools, "deny": s.DenyTools} {
+		if err := mcpwire.CheckRule(rule, globs, s.Name); err != nil {
+			return fmt.Errorf("tools %s: %w", rule, err)
 		}
-		if prefix := "mcp__" + s.Name + "__"; slices.ContainsFunc(globs, func(glob string) bool { return strings.HasPrefix(glob, prefix) }) {
-			return fmt.Errorf("%s: remove %s, which a client adds to a tool's name and the server does not", name, prefix)
-		}
-	}
-	if len(s.AllowTools) > 1 && slices.Contains(s.AllowTools, "*") {
-		return errors.New("tools allow: a lone * allows every tool, whatever stands beside it; remove the * or the other globs")
 	}
 	if s.AllowTools != nil || s.DenyTools != nil {
 		running.Tools = mcpwire.NewToolRules(s.AllowTools, s.DenyTools)

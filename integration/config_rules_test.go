@@ -37,47 +37,62 @@ func TestARuleThatWouldProtectNothingFailsAtLoad(t *testing.T) {
 		"“delete_*”", "‘delete_*’", "«delete_*»", "'delete_*'", "delete_*;", "a_*|b_*", "^delete_.*$", "delete_.*", ".*delete.*", "delete_.+",
 		"/delete_*/", "(a|b)_*", "{a,b}_*", `delete_\w*`, "delete_%", "!read_*", "-delete_*", "delete_*.", "delete_*#old", "a_*，b_*", "name=delete_*",
 		"delete\u200b_*", "\u2060delete_*", "delete\u00ad_*", "delete\u3164_*", "delete_*\ufe0f", "delete_＊", "ｄelete_*", "delete–all", "d\u0435lete_*",
-		"mcp__demo__delete_*",
+		"mcp__demo__delete_*", "mcp__Demo__delete_*",
 	} {
 		assert.Contains(t, w.refusal(w.caddyfile(w.settings("", "tools deny ok "+glob))), "tools deny")
 	}
 	for settings, want := range map[string]string{
-		"tools allow read_* deny delete_*":        "one rule to a line",
-		"tools allow w* except write":             "one rule to a line",
-		"tools allow read_ *":                     "allows every tool",
-		"tools deny delete_* {\ndrop_*\n}":        "takes no block",
-		"shared “alice”":                          "shared has curly quotes",
-		"shared ali\u200bce":                      "U+200B",
-		"shared alice;":                           "not one actor",
-		"shared alice,bob":                        "not one actor",
-		"shared *@example.com":                    "not one actor",
-		"shared ,":                                "the list is empty",
-		"allow not header X-Group “contractors”":  "curly quotes",
-		"allow not header X-Group contractors;":   "semicolon",
-		"allow not header X-Group: contractors":   "bare name",
-		"allow not vars {vars.user} ma\u200bllet": "U+200B",
-		"allow not vars {vars.user} eve, mallet":  "comma",
-		"scopes “read”":                           "curly quotes",
-		"allow_private_hosts a.test|b.test":       "must be a host name",
+		"tools allow read_* deny delete_*":         "one rule to a line",
+		"tools allow w* except write":              "one rule to a line",
+		`tools allow "who* except whoami"`:         "one rule to a line",
+		"tools deny * allow read_*":                "one rule to a line",
+		`allow vars_regexp {http.auth.user.id} ""`: "nothing to compare",
+		"allow not remote_ip {$UNSET}":             "nothing to compare",
+		"allow not client_ip {$UNSET}":             "nothing to compare",
+		"allow not vars {vars.user} alice,eve":     "whole values",
+		"allow not vars {vars.user} ali*":          "whole values",
+		"allow not vars http.auth.user.id alice":   "in braces",
+		"allow not header X-Email *@a.test, ":      "comma",
+		"scopes read; write":                       "semicolons",
+		"tools allow read_ *":                      "allows every tool",
+		"tools deny delete_* {\ndrop_*\n}":         "takes no block",
+		"shared “alice”":                           "shared has curly quotes",
+		"shared ali\u200bce":                       "U+200B",
+		"shared alice;":                            "not one actor",
+		"shared alice,bob":                         "not one actor",
+		"shared *@example.com":                     "not one actor",
+		"shared ,":                                 "the list is empty",
+		"allow not header X-Group “contractors”":   "curly quotes",
+		"allow not header X-Group contractors;":    "semicolon",
+		"allow not header X-Group: contractors":    "bare name",
+		"allow not vars {vars.user} ma\u200bllet":  "U+200B",
+		"allow not vars {vars.user} eve, mallet":   "comma",
+		"scopes “read”":                            "curly quotes",
+		"allow_private_hosts a.test|b.test":        "must be a host name",
 	} {
 		assert.Contains(t, w.refusal(w.caddyfile(w.settings("", settings))), want)
 	}
 	assert.Contains(t, w.refusal(w.inJSON("", `"allow":[{"header":{}}],`)), "nothing to compare")
+	assert.Contains(t, w.refusal(w.inJSON("", `"allow_tools":["who*","except","whoami"],`)), "one rule to a line")
 	assert.Contains(t, w.refusal(w.inJSON("", `"deny_tools":["a_*|b_*"],`)), "tools deny: entry 1", "'|'")
 	assert.Contains(t, w.refusal(w.inJSON("", `"allow_tools":["^get_.*$"],`)), "tools allow: entry 1")
 }
 
 func TestRulesWorkAsMeant(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, "", `tools deny delete.* "Drop All" 删除* créer_?, fs/rm:* deny
-		shared alice auth0|1 o'brien cn=a,ou=b "Doe, Jane"`)
+	w := newWorld(t, "", `tools deny delete.* "Drop All" 删除* créer_?, fs/rm:* deny reset
+		tools allow * whoami
+		allow not vars {header.X-User} cn=a,ou=b "Doe, Jane"
+		allow header X-Groups *,admins,
+		shared alice auth0|1 o'brien cn=a,ou=b "Doe, Jane" Doe,Jane`)
 	alice := w.connected("alice")
 	for tool, denied := range map[string]bool{
-		"delete.all": true, "delete_all": true, "deleteAll": true, "delete": true, "Drop All": true, "删除文件": true, "créer_x": true, "fs/rm:1": true, "deny": true,
+		"delete.all": true, "delete_all": true, "deleteAll": true, "delete": true, "Drop All": true, "删除文件": true, "créer_x": true, "fs/rm:1": true, "deny": true, "reset": true,
 		"deleted": false, "whoami": false,
 	} {
 		assert.Equal(t, tool+" is denied", strings.Contains(assert.Must(alice.CallTool("/mcp/demo", tool, nil)).Body, "not allowed"), denied)
 	}
+	w.reload(w.settings("", "scopes read;write"))
 }
 
 func TestASettingThatCannotApplyFailsAtLoad(t *testing.T) {
@@ -201,6 +216,9 @@ func TestNoLoadErrorQuotesASecret(t *testing.T) {
 	}
 
 	// What cannot be a secret is still named.
+	for _, place := range []string{"{env.AUTH0_CLIENT_SECRET}", "{file.secrets/gh}"} {
+		assert.Contains(t, w.refusal(w.caddyfile(w.settings("", "client_secret "+place))), place)
+	}
 	assert.Contains(t, w.refusal(w.caddyfile(w.settings("sever x y", ""))), `"sever"`, "Caddyfile:")
 	assert.Contains(t, w.refusal(w.caddyfile(w.settings("authenticate {\nbasic_aut\n}", ""))), "basic_aut", "Caddyfile:")
 	assert.Contains(t, w.refusal(w.inJSON("", `"clientSecret":"s",`)), "clientSecret")

@@ -17,7 +17,33 @@ var (
 
 	// mixedAlphabets is a word in which a letter only looks Latin.
 	mixedAlphabets = regexp.MustCompile(`[A-Za-z][\p{Cyrillic}\p{Greek}]|[\p{Cyrillic}\p{Greek}][A-Za-z]`)
+
+	// turnsRule finds a word after which a list means the opposite, as in `tools allow * except delete_*`.
+	turnsRule = map[string]*regexp.Regexp{
+		"allow": regexp.MustCompile(`(?i) (deny|except|exclude|not|but) `),
+		"deny":  regexp.MustCompile(`(?i) (allow|except|exclude|not|but) `),
+	}
+
+	// looseStar is a * that a space has cut off from its glob, as in `read_ *`.
+	looseStar = regexp.MustCompile(`[_-] \*( |$)| \* _`)
 )
+
+// CheckRule refuses a server's allow or deny list if it would not do what it seems to say.
+func CheckRule(rule string, globs []string, server string) error {
+	if err := CheckGlobs(globs); err != nil {
+		return err
+	}
+	list, prefix := " "+strings.Join(globs, " "), "mcp__"+server+"__"
+	switch {
+	case turnsRule[rule].MatchString(list):
+		return errors.New("it takes one rule to a line, without exceptions; write `tools allow` and `tools deny` on lines of their own. If a tool has a name such as deny or except, list it last")
+	case strings.Contains(strings.ToLower(list), " "+prefix):
+		return fmt.Errorf("remove %s, which a client adds to a tool's name and the server does not", prefix)
+	case rule == "allow" && looseStar.MatchString(list):
+		return errors.New("a lone * allows every tool; remove the space between it and the rest of its glob")
+	}
+	return nil
+}
 
 // CheckGlobs refuses what was not written as a glob. It would match no tool, and
 // so deny none. An error does not quote the glob, which could be a misplaced secret.

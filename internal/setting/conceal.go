@@ -18,7 +18,8 @@ var (
 	plainName = regexp.MustCompile(`^([A-Z]?[a-z]{1,12}(ation)?|[a-z]{1,12}(_[a-z]{1,12}|[A-Z][a-z]{2,12}){1,4})$`)
 
 	// place is a path or a placeholder. It says where a secret is, and is none itself.
-	place = regexp.MustCompile(`^((file\.)?(\.{0,2}/[A-Z]?[a-z]+[/.][^+=]*|[a-z-]+\.[a-z]+)|env\.[A-Z][A-Z_]*\d*|http(\.[A-Z]?[a-z_]+)+)$`)
+	place = regexp.MustCompile(`^((file\.)?(\.{0,2}/[A-Z]?[a-z]+[/.][^+=]*|[a-z-]+\.[a-z]+)|file\.[a-z_.-]+(/[a-z\d_.-]+)+` +
+		`|env\.([A-Z][A-Z_]*\d*|[A-Z][A-Z\d]{0,11}(_[A-Z\d]{1,12})+)|http(\.[A-Z]?[a-z_]+)+)$`)
 )
 
 // IsName reports whether text is written like the name of an option, so that an error may quote it.

@@ -63,7 +63,8 @@ func ExpandList(name string, values []string) ([]string, error) {
 		if strings.ContainsAny(ipv6Literal.ReplaceAllString(value, ""), `[]"'`) {
 			return nil, fmt.Errorf("%s: separate the entries by spaces, without brackets or quotes", name)
 		}
-		if strings.Contains(value, ";") {
+		// A scope may have a semicolon inside it.
+		if strings.Contains(value+" ", "; ") || name != "scopes" && strings.Contains(value, ";") {
 			return nil, fmt.Errorf("%s: separate the entries by spaces, without semicolons", name)
 		}
 		all = append(all, strings.FieldsFunc(value, func(r rune) bool { return r == ',' || r <= ' ' || unicode.IsSpace(r) })...)

@@ -36,6 +36,9 @@ func checkPasted(text string) error {
 // notOneActor is a pattern, a quoted name or a list. A name such as cn=alice,ou=staff or "Doe, Jane" is neither.
 var notOneActor = regexp.MustCompile("\\*|^[\\['\"`]|;$|^[^=]*(;|,\\S)[^=]*$")
 
+// surnameFirst is one person, although it looks like a list.
+var surnameFirst = regexp.MustCompile(`^\p{Lu}[\pL' -]+,\p{Lu}[\pL' .-]*$`)
+
 // ExpandActors is Expand for a list of people, whose names may hold spaces and commas.
 func ExpandActors(name string, values []string) ([]string, error) {
 	var actors []string
@@ -47,7 +50,7 @@ func ExpandActors(name string, values []string) ([]string, error) {
 		if err := checkPasted(value); err != nil {
 			return nil, fmt.Errorf("%s: entry %d %w", name, i+1, err)
 		}
-		if notOneActor.MatchString(value) || strings.Contains(value, "\n") {
+		if notOneActor.MatchString(value) && !surnameFirst.MatchString(value) || strings.Contains(value, "\n") {
 			return nil, fmt.Errorf("%s: entry %d is not one actor; write each in full, separated by spaces, without wildcards, brackets or quotes", name, i+1)
 		}
 		if value != "" {
@@ -57,11 +60,24 @@ func ExpandActors(name string, values []string) ([]string, error) {
 	return actors, nil
 }
 
-// matchAllIfEmpty lists the matchers that let everyone in when they have nothing to compare.
-var matchAllIfEmpty = []string{"header", "header_regexp", "vars", "vars_regexp", "query"}
+var (
+	// comparesList is a matcher that an unset variable may leave with nothing to compare.
+	comparesList = regexp.MustCompile(`^((header|vars|path)(_regexp)?|(client|remote)_ip|query|host|method)$`)
+	emptyConfig  = regexp.MustCompile(`^(null|\[\]|\{\}|\{"ranges":(null|\[\])\})$`)
 
-// CheckMatchers looks for slips in the JSON of matcher sets. Below `not`, each would let everyone in.
-func CheckMatchers(config []byte) error {
+	// comparesFields is a matcher that maps names to values or to a pattern.
+	comparesFields = regexp.MustCompile(`^((header|vars)(_regexp)?|query)$`)
+
+	lostItsBraces = regexp.MustCompile(`^(http|header|vars|rp)\.`)
+
+	// lastOfList is a header value such as `*,admins,`, whose final separator is meant.
+	lastOfList = regexp.MustCompile(`^\*[,;].*[^*][,;]$`)
+)
+
+// CheckMatchers looks for slips in the compact JSON of matcher sets. Below `not`, each would let everyone in.
+func CheckMatchers(config []byte) error { return checkSets(config, false) }
+
+func checkSets(config []byte, negated bool) error {
 	var sets []map[string]json.RawMessage
 	_ = json.Unmarshal(config, &sets) // loading the matchers reports another shape
 	if len(sets) == 0 {
@@ -72,7 +88,7 @@ func CheckMatchers(config []byte) error {
 			return CheckMatchers(nil)
 		}
 		for matcher, raw := range set {
-			if err := checkMatcher(matcher, raw); err != nil {
+			if err := checkMatcher(matcher, raw, negated); err != nil {
 				return err
 			}
 		}
@@ -80,34 +96,56 @@ func CheckMatchers(config []byte) error {
 	return nil
 }
 
-func checkMatcher(matcher string, config []byte) error {
-	if matcher == "not" {
-		return CheckMatchers(config)
-	}
-	if !slices.Contains(matchAllIfEmpty, matcher) {
+func checkMatcher(matcher string, config []byte, negated bool) error {
+	switch {
+	case matcher == "not":
+		return checkSets(config, !negated)
+	case comparesList.MatchString(matcher) && emptyConfig.Match(config):
+		return nothingToCompare(matcher)
+	case matcher == "path_regexp":
+		return checkField(matcher, "", config, negated)
+	case !comparesFields.MatchString(matcher):
 		return nil
 	}
 	var fields map[string]json.RawMessage
-	if json.Unmarshal(config, &fields) == nil && len(fields) == 0 {
-		return fmt.Errorf("%s has nothing to compare, so it would allow everyone; give it a name and a value", matcher)
-	}
+	_ = json.Unmarshal(config, &fields)
 	for name, raw := range fields {
-		if strings.HasPrefix(matcher, "header") && !httpguts.ValidHeaderFieldName(name) {
-			return fmt.Errorf("%s takes a header's bare name, as in `header X-Group admins`", matcher)
-		}
-		var values []string
-		var expression struct{ Pattern string }
-		if json.Unmarshal(raw, &values) != nil && json.Unmarshal(raw, &expression) != nil {
-			continue
-		}
-		if slices.ContainsFunc(values, func(v string) bool { return strings.TrimRight(v, ",;") != v }) {
-			return fmt.Errorf("a value of %s ends in a comma or a semicolon, which would have to match too; remove it", matcher)
-		}
-		for _, text := range append(values, name, expression.Pattern) {
-			if err := checkPasted(text); err != nil {
-				return fmt.Errorf("%s %w", matcher, err)
-			}
+		if err := checkField(matcher, name, raw, negated); err != nil {
+			return err
 		}
 	}
 	return nil
+}
+
+func checkField(matcher, name string, config []byte, negated bool) error {
+	var values []string
+	var expression struct{ Pattern string }
+	if json.Unmarshal(config, &values) != nil && json.Unmarshal(config, &expression) != nil {
+		return nil
+	}
+	endsInSeparator := func(v string) bool {
+		return strings.TrimRight(v, ",;") != v && (matcher != "header" || !lastOfList.MatchString(v))
+	}
+	switch {
+	case strings.HasPrefix(matcher, "header") && !httpguts.ValidHeaderFieldName(name):
+		return fmt.Errorf("%s takes a header's bare name, as in `header X-Group admins`", matcher)
+	case strings.HasPrefix(matcher, "vars") && lostItsBraces.MatchString(name):
+		return fmt.Errorf("%s takes a placeholder in braces, as in `vars {http.auth.user.id} alice`", matcher)
+	case strings.HasSuffix(matcher, "_regexp") && expression.Pattern == "", matcher == "vars" && len(values) == 0:
+		return nothingToCompare(matcher)
+	case slices.ContainsFunc(values, endsInSeparator):
+		return fmt.Errorf("a value of %s ends in a comma or a semicolon, which would have to match too; remove it", matcher)
+	case matcher == "vars" && negated && slices.ContainsFunc(values, notOneActor.MatchString):
+		return errors.New("vars compares whole values, so below `not` a list or a wildcard keeps nobody out; separate the values by spaces, or use vars_regexp")
+	}
+	for _, text := range append(values, name, expression.Pattern) {
+		if err := checkPasted(text); err != nil {
+			return fmt.Errorf("%s %w", matcher, err)
+		}
+	}
+	return nil
+}
+
+func nothingToCompare(matcher string) error {
+	return fmt.Errorf("%s has nothing to compare, so it would match every request or none; give it a value, and see that each {$VARIABLE} is set", matcher)
 }
