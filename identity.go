@@ -8,11 +8,14 @@ import (
 	"maps"
 	"net/http"
 	"regexp"
+	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+	"go.uber.org/zap"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/access"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/approval"
@@ -21,12 +24,12 @@ import (
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/record"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/setting"
 	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/telemetry"
+	"github.com/caddymcpoauth/caddy-mcp-oauth/internal/upstream"
 )
 
 var (
 	fixedTemplate = regexp.MustCompile(`^([^{]|\{(env|file|system)\.)*$`)
 	lostItsBraces = regexp.MustCompile(`(?i)^(http|header|vars|cookie|query|tls|labels)\.|^(x|remote)-|^\$`)
-	readsHeader   = regexp.MustCompile(`header\.([^{}]+)\}`)
 )
 
 // provisionIdentity refuses the slips that would give everybody one session.
@@ -35,9 +38,6 @@ func (h *Handler) provisionIdentity(ctx caddy.Context) error {
 	for name, template := range map[string]string{"actor": h.Actor, "tenant": h.Tenant} {
 		if lostItsBraces.MatchString(template) {
 			return fmt.Errorf("%s is a fixed word, the same for every caller; write a placeholder in braces, such as {http.request.header.X-User}", name)
-		}
-		for _, match := range readsHeader.FindAllStringSubmatch(strings.ToLower(template), -1) {
-			h.identityHeaders = append(h.identityHeaders, http.CanonicalHeaderKey(match[1]))
 		}
 	}
 	if fixedTemplate.MatchString(h.Actor) {
@@ -51,6 +51,41 @@ func (h *Handler) provisionIdentity(ctx caddy.Context) error {
 		return fmt.Errorf("authenticate: %w", setting.Conceal(err, config))
 	}
 	h.signIn = access.NewSignIn(ctx, h.Authenticate, h.Actor, h.Tenant, h.rules)
+	return h.withholdHeaders(config)
+}
+
+// withholdHeaders keeps from every server the headers that say who is calling.
+// It takes the JSON of authenticate.
+func (h *Handler) withholdHeaders(authenticate []byte) error {
+	// A header that is only written, and only for some, may pass for the others: DropChanged tells them apart.
+	written, identity := h.signIn.SometimesWritten(), access.HeadersIn(h.Actor, h.Tenant)
+	private := append(upstream.HeadersNamedIn(authenticate, written), identity...)
+	for _, rule := range h.rules {
+		private = append(private, rule.Headers()...)
+	}
+	private = slices.Compact(slices.Sorted(slices.Values(private)))
+	var servers, passed []string
+	warn := func(message string, names []string) {
+		for _, name := range names {
+			if (upstream.MayRestrict(name) || slices.Contains(passed, name)) && !slices.Contains(identity, name) {
+				h.log.Warn(message, zap.String("header", name), zap.Strings("servers", servers))
+			}
+		}
+	}
+	const withheld = "this header is used to tell who is calling or what they may use, so it reaches no server; a call that it should restrict runs without it"
+	read := sync.OnceValues(func() (identity, all []string) { // variables and maps can be followed only once Caddy has loaded all routes
+		identity, all = h.signIn.Headers()
+		warn(withheld, slices.DeleteFunc(slices.Clone(all), func(name string) bool { return slices.Contains(private, name) }))
+		return identity, all
+	})
+	for _, s := range h.catalog.Servers {
+		if err := s.Headers.Withhold(private, read); err != nil {
+			return fmt.Errorf("server %s: pass_headers: %w", s.Name, err)
+		}
+		servers, passed = append(servers, s.Name), append(passed, s.Headers.Extra...)
+	}
+	warn(withheld, private)
+	warn("what `authenticate` sets reaches no server; this header passes only as a caller sent it, and not if a handler changes it", written)
 	return nil
 }
 

@@ -49,6 +49,8 @@ func TestARuleDoesNotBelieveTheCaller(t *testing.T) {
 		"capture":     "vars {re.group.1} admins",
 		"added-to":    "header X-Teams admins",
 		"replaced-in": "header X-Role admins",
+		"add-replace": "header X-Rank admins",
+		"also-fixed":  "vars either admins",
 	}
 	w.actor = ""
 	w.site = `vars outer {header.X-Group}
@@ -65,13 +67,18 @@ func TestARuleDoesNotBelieveTheCaller(t *testing.T) {
 		@group header_regexp group X-Group (.+)
 		vars @group grouped yes
 		request_header +X-Teams everyone
-		request_header X-Role ADMINS admins`)
+		request_header X-Role ADMINS admins
+		request_header +X-Rank everyone
+		request_header X-Rank ADMINS admins
+		vars either {header.X-Group}
+		@boss vars {http.auth.user.id} bob
+		vars @boss either admins`)
 	for name, rule := range rules {
 		settings += fmt.Sprintf("server %s $UPSTREAM {\n%s}\n", name, allowRule(rule))
 	}
 	settings += "server query $UPSTREAM {\nallow query group=admins\n}\nserver no-guests $UPSTREAM {\nallow not header X-Group guests\n}\n"
 	settings = w.settings(settings, "allow header X-Group admins\nallow header X-Teams everyone")
-	claims := []string{"X-Group", "admins", "Cookie", "group=admins", "X-Teams", "admins", "X-Role", "ADMINS"}
+	claims := []string{"X-Group", "admins", "Cookie", "group=admins", "X-Teams", "admins", "X-Role", "ADMINS", "X-Rank", "ADMINS"}
 
 	w.global = "servers {\ntrusted_proxies static 192.0.2.1\n}"
 	w.start(settings)
@@ -116,9 +123,10 @@ func TestIdentityDoesNotBelieveTheCaller(t *testing.T) {
 	t.Parallel()
 	w := newStoppedWorld(t, testbed.ProviderOptions{}, testbed.UpstreamOptions{})
 	w.start(w.settings("", ""))
+	w.connected("alice")
 	w.connected("bob")
 	alice := aliceWith(w.gateway, "X-User", "bob", "Cookie", "user=bob")
-	for _, row := range [][3]string{
+	for _, row := range [][4]string{ // actor, authenticate, settings and site
 		{"{header.x-user}"},
 		{"{cookie.user}"},
 		{"{query.user}"},
@@ -127,13 +135,32 @@ func TestIdentityDoesNotBelieveTheCaller(t *testing.T) {
 		{"", "vars http.auth.user.id {header.X-User}"},
 		{"{re.1}", "@named header_regexp X-User (.+)\nvars @named named yes"},
 		{"", "map {header.X-User} {org} {\nbob acme\ndefault public\n}", "tenant {org}"},
+		{"{vars.user}", "", "", "@u header_regexp X-User (.+)\nvars @u user {re.1}"},
+		{"{re.1}", "@staff vars_regexp {http.auth.user.id} (.+)@corp\nvars @staff a b", "", "@u header_regexp X-User (.+)\nvars @u c d"},
+		{"{vars.user}", "@u vars_regexp u {header.X-User} (.+)\nvars @u user {re.u.1}"},
+		{"{vars.user}", "@e expression `header_regexp('u', 'X-User', '(.+)')`\nvars @e user {re.u.1}"},
+		{"{re.u.1}", "@n not header_regexp u X-User (.+)\nvars @n a b"},
+		{"{who}", "", "", "map {uri} {who} {\n~user=(\\w+) ${1}\n}"},
+		{"{who}", "", "", "map {http.request.orig_uri} {who} {\n~user=(\\w+) ${1}\n}"},
+		{"{who}", "", "", "map {http.request.orig_uri.query} {who} {\nuser=bob bob\n}"},
 	} {
-		w.actor = row[0]
+		w.actor, w.site = row[0], row[3]
 		w.reload(w.settings(signInByPassword(row[1])+row[2], ""))
 		assert.Contains(t, fmt.Sprint(row, whoami(alice, "demo?user=bob")), "401", "cannot tell who you are", "trusted_proxies")
 		answers(t, assert.Must(alice.Get("/oauth/mcp/?user=bob")), http.StatusForbidden, "cannot tell who you are", "trusted_proxies")
 	}
-	w.actor = "{header.X-User}"
+	// What another route makes of a claim does not count against the caller.
+	w.actor, w.site = "{vars.user}", "handle /blog/* {\nvars user {cookie.user}\n@c header_regexp Cookie (.+)\nrespond @c hi\n}"
+	for _, directives := range []string{
+		"vars user {http.auth.user.id}",
+		"@u vars_regexp {http.auth.user.id} (.+)\nvars @u user {re.1}",
+		"@u vars_regexp {http.auth.user.id} (.+)\nvars @u user {re.u.1}",
+	} {
+		w.reload(w.settings(signInByPassword(directives), ""))
+		assert.Equal(t, directives, whoami(alice, "demo"), "alice")
+	}
+
+	w.actor, w.site = "{header.X-User}", ""
 	w.reload(w.settings("authenticate {\nmap {header.X-Api-Key} {owner} {\nsecret bob\n}\nrequest_header X-User {owner}\n}", ""))
 	assert.Equal(t, "by a key", whoami(alice, "demo", "X-Api-Key", "secret"), "bob")
 	assert.Contains(t, whoami(alice, "demo"), "cannot tell who you are")
@@ -168,6 +195,30 @@ func TestASignInMayConfirmTheCallersHeader(t *testing.T) {
 		assert.Equal(t, "another value", whoami(bob, "demo", "X-Session", "alice"), "alice")
 		assert.Contains(t, whoami(bob, "demo"), "cannot tell who you are")
 	}
+}
+
+func TestAMapOutsideTheSignInJudgesAGatewayToken(t *testing.T) {
+	t.Parallel()
+	portal := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if w.Header().Set("X-Email", r.Header.Get("X-User")); r.Header.Get("X-User") == "" {
+			w.WriteHeader(http.StatusUnauthorized)
+		}
+	}))
+	t.Cleanup(portal.Close)
+	w := newWorld(t, "", "")
+	w.actor = "{rp.header.X-Email}"
+	load := func(source, entries string) {
+		w.site = "map " + source + " {banned} {\n" + entries + "\n}"
+		w.reload(w.settings("authorization_server\nauthenticate {\nreverse_proxy "+portal.URL+
+			" {\nmethod GET\n@ok status 2xx\nhandle_response @ok {\nvars email {rp.header.X-Email}\n}\n}\n}", "allow vars {banned} no"))
+	}
+	load("{rp.header.X-Email}", "alice no\ndefault yes")
+	c := signedInClient(t, w.gateway, w.person("alice"), "demo")
+	c.actsAs("alice")
+	load("{rp.header.X-Email}", "alice yes\ndefault no")
+	c.isRefusedPlainly(c.call("whoami"), "may not use")
+	load("{vars.email}", "alice yes\ndefault no") // which the approval has not recorded
+	c.isSignedOut()
 }
 
 func TestApprovalsFromBeforeHeadersWereChecked(t *testing.T) {

@@ -132,8 +132,8 @@ func (g *gateway) liveHeap() int {
 
 func TestOpenRequestsKeepNoOldConfig(t *testing.T) {
 	t.Parallel()
-	g, arrived, finish := newGateway(t), make(chan struct{}, 100), make(chan struct{})
-	url := serveOpenly(t, func(w http.ResponseWriter, r *http.Request) {
+	g, arrived, finish := newStoppedWorld(t, testbed.ProviderOptions{}, testbed.UpstreamOptions{}), make(chan struct{}, 100), make(chan struct{})
+	hold := func(w http.ResponseWriter, r *http.Request, _ http.Handler) {
 		_, _ = io.Copy(io.Discard, r.Body)
 		if r.Method == http.MethodGet {
 			w.Header().Set("Content-Type", eventStream)
@@ -145,12 +145,15 @@ func TestOpenRequestsKeepNoOldConfig(t *testing.T) {
 			fmt.Fprint(w, "data: done\n\n")
 		case <-r.Context().Done():
 		}
-	})
+	}
 	settings := signInByHeader("")
 	for i := range 300 {
-		settings += fmt.Sprintf("server s%d %s/%[1]d {\nallow header X-User alice\ntools deny write\n}\n", i, url)
+		settings += fmt.Sprintf("server s%d $UPSTREAM {\nallow header X-User alice\ntools deny write\n}\n", i)
 	}
+	settings = g.settings(settings, "")
 	g.start(settings)
+	bearer := "Bearer " + signedInClient(t, g.gateway, g.person("alice"), "s1").access // with which authenticate never runs
+	g.upstream.Intercept(testbed.MCPPath, hold)
 	var open sync.WaitGroup
 	defer open.Wait()
 	defer close(finish)
@@ -159,7 +162,7 @@ func TestOpenRequestsKeepNoOldConfig(t *testing.T) {
 			for method, body := range map[string]string{http.MethodGet: "", http.MethodPost: `{"id":1,"method":"ping"}`} { // a stream, and a long call
 				open.Go(func() {
 					defer func() { arrived <- struct{}{} }() // in case it never does
-					if page, err := g.person("alice").Do(method, "/mcp/s1", body, "Content-Type", "application/json"); err != nil || page.Body != "data: done\n\n" {
+					if page, err := g.person("alice").Do(method, "/mcp/s1", body, "Content-Type", "application/json", "Authorization", bearer); err != nil || page.Body != "data: done\n\n" {
 						t.Errorf("a %s of an old config: got %v, %v", method, page, err)
 					}
 				})
@@ -172,7 +175,7 @@ func TestOpenRequestsKeepNoOldConfig(t *testing.T) {
 	before := g.liveHeap()
 	reload(5)
 	// The config takes over 2 MB. What is left is mostly Caddy's own part, and the connections.
-	if each := (g.liveHeap() - before) / 5; each > 400<<10 {
+	if each := (g.liveHeap() - before) / 5; each > 180<<10 {
 		t.Errorf("each old config keeps %d bytes", each)
 	}
 }

@@ -17,7 +17,8 @@ func TestACallersRestrictionsPassAndTheirIdentityDoesNot(t *testing.T) {
 	}))
 	defer portal.Close()
 	w := newStoppedWorld(t, testbed.ProviderOptions{}, testbed.UpstreamOptions{})
-	w.actor = "{header.X-Mcp-User}"
+	w.actor = "{owner}"
+	w.site = "map {header.X-Mcp-Caller} {owner} {\ndefault {header.X-Mcp-User}\n}\nvars team {header.X-Team}"
 	settings := func(passed string) string {
 		return w.settings(`allow_origins https://app.test
 			authenticate {
@@ -28,15 +29,18 @@ func TestACallersRestrictionsPassAndTheirIdentityDoesNot(t *testing.T) {
 				request_header Mcp-Seat 7
 				@barred header X-Mcp-Badge none
 				error @barred 401
+				@intern header X-Mcp-User ivan
+				request_header @intern X-MCP-Readonly true
 			}
 			server other $UPSTREAM {
 				allow header X-Mcp-Team red
 				allow header X-Plan pro
+				allow vars team red
 				allow header Mcp-Method ping
 			}
 			server plain $UPSTREAM`, "pass_headers "+passed)
 	}
-	w.start(settings("x-read-only, X-MCP-*\npass_headers Idempotency-Key"))
+	w.start(settings("x-read-only, X-MCP-*\npass_headers Idempotency-Key X-Team"))
 	alice := w.connected("alice")
 	connect(t, alice, "plain")
 	arrives := func(server, name string, more ...string) bool {
@@ -47,13 +51,17 @@ func TestACallersRestrictionsPassAndTheirIdentityDoesNot(t *testing.T) {
 	for name, want := range map[string]bool{
 		"X-MCP-Readonly": true, "X-MCP-Toolsets": true, "X-MCP-Max-Tokens": true, "X-Read-Only": true, "Idempotency-Key": true, "Mcp-Method": true, "Mcp-Param-Token": true,
 		"X-Other": false, "X-Mcp-User": false, "X-Mcp-Email": false, "Mcp-Seat": false, "X-Mcp-Badge": false, "X-Mcp-Team": false,
-		"X-MCP-Token": false, "X-MCP-Api-Key": false, "X-MCP-Proxy-Auth": false, "X-MCP-Github-Authorization": false,
+		"X-Mcp-Caller": false, "X-Team": false, "X-MCP-Token": false, "X-MCP-Api-Key": false, "X-MCP-Proxy-Auth": false, "X-MCP-Github-Authorization": false,
 	} {
 		assert.Equal(t, name+" arrives", arrives("demo", name), want)
 	}
 	assert.Equal(t, "it arrives with no setting", arrives("plain", "X-MCP-Readonly"), true)
 	assert.Equal(t, "another server's pass_headers counts", arrives("plain", "X-Read-Only"), false)
 	assert.Equal(t, "a hop-by-hop header arrives", arrives("demo", "X-Mcp-Hop", "Connection", "X-Mcp-Hop"), false)
+
+	for _, name := range []string{"X-Mcp-Team", "X-Team", "X-Mcp-Badge", "X-Mcp-Readonly"} {
+		assert.Contains(t, w.log(), `"header":"`+name+`","servers":["`)
+	}
 
 	// Without cookies, * allows every header.
 	preflight := assert.Must(alice.Do(http.MethodOptions, "/mcp/demo", "",

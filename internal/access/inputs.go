@@ -30,7 +30,7 @@ type inputs struct {
 var (
 	placeholderKey = regexp.MustCompile(`\{([A-Za-z_][\w.:/-]*)\}`)
 	liveKey        = regexp.MustCompile(`^(http\.(request|mcp_oauth)|env|file|system|time)\.|^http\.vars\.client_ip$`)
-	queryKey       = regexp.MustCompile(`^http\.request\.uri\.(prefixed_)?query`)
+	queryKey       = regexp.MustCompile(`^http\.request\.(orig_)?uri($|_escaped|\.(prefixed_)?query)`)
 	ownMatcher     = regexp.MustCompile(`^((header|vars|path)(_regexp)?|(client|remote)_ip|expression|not|query|method|host|protocol|tls|file)$`)
 	matcherCall    = regexp.MustCompile(`\b(header|vars|query|ph)(_regexp)?\s*\(`)
 	quotedName     = regexp.MustCompile(`['"]([\w.-]+)['"]`)
@@ -44,6 +44,9 @@ func inputsOfRule(rule []byte) inputs {
 	in.walk("", tree)
 	return in
 }
+
+// HeadersIn returns the request headers that templates name.
+func HeadersIn(templates ...string) []string { return inputsOf(templates...).headers }
 
 // inputsOf reads the placeholders in templates.
 func inputsOf(templates ...string) (in inputs) {

@@ -25,7 +25,7 @@ type Rule struct {
 // NewRule takes the loaded matchers, and the JSON from which they were loaded.
 func NewRule(server string, matchers caddyhttp.MatcherSets, config []byte) *Rule {
 	reads := inputsOfRule(config)
-	return &Rule{server, matchers, reads, func() sources { return recipes{}.trace(reads) }}
+	return &Rule{server, matchers, reads, func() sources { return recipes{}.sourcesOf(reads) }}
 }
 
 // Headers returns the names of the request headers that the rule reads.

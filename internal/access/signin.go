@@ -25,18 +25,21 @@ const maxIdentity = 1024
 type SignIn struct {
 	handlers      caddyhttp.RouteList
 	actor, tenant string
-	overwritten   []string // the headers that never get past the handlers
+
+	overwritten      []string // the headers that never get past the handlers
+	sometimesWritten []string // those that they set or delete only for some requests
 
 	identity, watched func() sources // of actor and tenant; of those and all rules
 }
 
 // NewSignIn takes the provisioned handlers of authenticate, and tells the rules what they depend on.
 func NewSignIn(ctx caddy.Context, handlers caddyhttp.RouteList, actor, tenant string, rules Rules) *SignIn {
-	s := &SignIn{handlers: handlers, actor: actor, tenant: tenant, overwritten: overwrittenBy(handlers)}
+	s := &SignIn{handlers: handlers, actor: actor, tenant: tenant}
+	s.overwritten, s.sometimesWritten = writtenBy(handlers)
 	// The routes around the gateway are still being loaded, so they are read at the first request.
 	server, _ := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
 	site := sync.OnceValue(func() recipes { return readRecipes(handlers, server) })
-	trace := func(in inputs) func() sources { return sync.OnceValue(func() sources { return site().trace(in) }) }
+	trace := func(in inputs) func() sources { return sync.OnceValue(func() sources { return site().sourcesOf(in) }) }
 	s.identity = trace(inputsOf(actor, tenant))
 	all := []func() sources{s.identity}
 	for _, rule := range rules {
@@ -54,6 +57,15 @@ func NewSignIn(ctx caddy.Context, handlers caddyhttp.RouteList, actor, tenant st
 	return s
 }
 
+// Headers returns the request headers on which actor and tenant depend, and those on which they or any rule do.
+//
+// Until its first call the SignIn keeps all rules and Caddy's routes in memory,
+// so every MCP request should make one, even if it has a gateway token.
+func (s *SignIn) Headers() (identity, all []string) { return s.identity().headers, s.watched().headers }
+
+// SometimesWritten returns the headers that the handlers set or delete only for some requests, once for each time that they do.
+func (s *SignIn) SometimesWritten() []string { return s.sometimesWritten }
+
 // Authenticate runs the operator's handlers, which see all that the caller has
 // sent, and reports whether they let the request through. If not, they have
 // answered it or returned an error.
@@ -68,7 +80,7 @@ func (s *SignIn) Authenticate(w http.ResponseWriter, r *http.Request) (passed bo
 	})).ServeHTTP(w, r)
 	if c != nil {
 		// If a plugin has put a clone in r.Header, the new slices there prove nothing.
-		if c.sift(header); c.vouched != nil || c.query || c.copies != nil {
+		if c.sift(header); c.vouched != nil || c.parts != 0 || c.copies != nil {
 			caddyhttp.SetVar(r.Context(), claimsVar, c)
 		}
 	}
@@ -79,12 +91,19 @@ func (s *SignIn) Authenticate(w http.ResponseWriter, r *http.Request) (passed bo
 func (s *SignIn) claimsIn(r *http.Request) *claims {
 	watched := s.watched()
 	isSent := func(name string) bool { return len(r.Header[name]) > 0 }
-	if !watched.query && !slices.ContainsFunc(watched.headers, isSent) || fromTrustedProxy(r.Context()) {
+	swayed := watched.parts
+	if swayed&unnamedCapture != 0 {
+		if _, matched := Replacer(r).Get(capturePrefix + "0"); !matched { // so only the patterns in authenticate can write them
+			swayed &^= unnamedCapture
+		}
+	}
+	if swayed == 0 && !slices.ContainsFunc(watched.headers, isSent) || fromTrustedProxy(r.Context()) {
 		return nil
 	}
-	c := &claims{sent: http.Header{}, query: watched.query, copies: watched.copies}
+	c := &claims{sent: http.Header{}, parts: swayed, copies: watched.copies}
 	for _, name := range watched.headers {
 		if isSent(name) {
+			r.Header[name] = slices.Grow(r.Header[name], roomToAdd)
 			c.sent[name] = r.Header[name]
 		}
 	}
@@ -142,7 +161,7 @@ func (s *SignIn) Believes(ctx context.Context, rule *Rule, snapshot *person.Snap
 		return doubted(name) && (!recorded || values != nil)
 	}
 	identity := s.identity()
-	return !identity.query && !slices.ContainsFunc(identity.headers, doubted) &&
+	return identity.parts&^unnamedCapture == 0 && !slices.ContainsFunc(identity.headers, doubted) &&
 		(rule == nil || snapshot != nil && !slices.ContainsFunc(rule.sources().headers, swayedRule)) ||
 		fromTrustedProxy(ctx)
 }

@@ -16,8 +16,8 @@ import (
 const maxSnapshot = 8 << 10
 
 // Snapshot records the sign-in of a request that has passed authenticate; sent
-// is its header from before that. It keeps what the rule reads and, if there is
-// room, what its maps read and the other headers that authenticate set, which a
+// is its header from before that. It keeps what the rule needs and, if there is
+// room, its other sources and the other headers that authenticate set, which a
 // plugin or a later rule may read.
 func (rule *Rule) Snapshot(r *http.Request, sent http.Header) (person.Snapshot, error) {
 	if rule == nil {
@@ -26,14 +26,15 @@ func (rule *Rule) Snapshot(r *http.Request, sent http.Header) (person.Snapshot, 
 	if c := claimsOf(r); c != nil {
 		defer c.hide(r)()
 	}
+	needs := rule.sources().needs
 	least := person.Snapshot{Header: http.Header{}, Placeholders: map[string]string{}, Vouched: true}
-	for _, key := range append([]string{userKey}, rule.reads.placeholders...) {
+	for _, key := range append([]string{userKey}, needs.placeholders...) {
 		least.Placeholders[key], _ = Replacer(r).GetString(key)
 	}
 	header := r.Header.Clone()
 	header.Del("Authorization") // the person's own credentials go into no token
 	header.Del("Cookie")
-	for _, name := range rule.reads.headers {
+	for _, name := range needs.headers {
 		least.Header[name] = header[name]
 	}
 	if !fits(least) {
@@ -64,10 +65,14 @@ func fits(s person.Snapshot) bool {
 	return len(text) <= maxSnapshot
 }
 
-// Covers reports whether the snapshot has all that the rule reads. It may have
+// Covers reports whether the snapshot has all that the rule needs. It may have
 // been taken under another rule.
 func (rule *Rule) Covers(s *person.Snapshot) bool {
-	return rule == nil || s != nil && hasAll(s.Header, rule.reads.headers) && hasAll(s.Placeholders, rule.reads.placeholders)
+	if rule == nil {
+		return true
+	}
+	needs := rule.sources().needs
+	return s != nil && hasAll(s.Header, needs.headers) && hasAll(s.Placeholders, needs.placeholders)
 }
 
 // Abridge returns the snapshot without the headers that the rule does not depend on.
@@ -96,7 +101,7 @@ func hasAll[V any](m map[string]V, keys []string) bool {
 // restore makes r look as the sign-in did. The result puts its own headers back.
 func (rule *Rule) restore(r *http.Request, s *person.Snapshot) (undo func()) {
 	from := rule.sources()
-	undo = showOnly(r, s.Header, from.query && !fromTrustedProxy(r.Context()))
+	undo = showOnly(r, s.Header, from.parts&query != 0 && !fromTrustedProxy(r.Context()))
 	for _, made := range from.copies { // a handler before ours may have filled it from the client's headers
 		setPlaceholder(r, made.key, s.Placeholders[made.key])
 	}

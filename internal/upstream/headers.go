@@ -13,9 +13,10 @@ import (
 
 // Headers decides which of a caller's request headers reach a server. All names are in canonical form.
 type Headers struct {
-	Extra    []string // from pass_headers
-	Identity []string // that actor and tenant read
-	Private  []string // that any server's allow rule reads, or authenticate names
+	Extra   []string // from pass_headers
+	Private []string // that the config shows to say who is calling
+
+	read func() (identity, all []string)
 }
 
 var (
@@ -52,48 +53,60 @@ func ParseHeaders(names []string) (h Headers, err error) {
 
 // HeadersNamedIn returns every word in the config of handlers that could be a header's
 // name. That also finds what a plugin reads or sets, whatever it calls the option.
-func HeadersNamedIn(config []byte) (names []string) {
+// Each entry of excused takes away one mention.
+func HeadersNamedIn(config []byte, excused []string) (names []string) {
 	for _, word := range headerWord.FindAllString(string(config), -1) {
 		names = append(names, http.CanonicalHeaderKey(word))
+	}
+	for _, name := range excused {
+		if i := slices.Index(names, name); i >= 0 {
+			names = slices.Delete(names, i, i+1)
+		}
 	}
 	return names
 }
 
-// Withhold keeps back the headers that say who is calling.
-func (h *Headers) Withhold(identity, private []string) error {
-	h.Identity = identity
+// Withhold keeps back the headers that say who is calling: those in private, and those that
+// read returns, on which actor and tenant depend, and on which they or any allow rule do.
+func (h *Headers) Withhold(private []string, read func() (identity, all []string)) error {
+	h.read = read
 	for _, name := range private {
+		if slices.Contains(h.Extra, name) {
+			return fmt.Errorf("%s is used by `actor`, `tenant`, `allow` or `authenticate`, so it never goes to a server; remove it", name)
+		}
 		if h.offers(name) { // the others need no look-up for each request
 			h.Private = append(h.Private, name)
-		}
-	}
-	for _, name := range h.Extra {
-		if slices.Contains(identity, name) || slices.Contains(private, name) {
-			return fmt.Errorf("%s is used by `actor`, `tenant`, `allow` or `authenticate`, so it never goes to a server; remove it", name)
 		}
 	}
 	return nil
 }
 
+// MayRestrict reports whether a header is of the kind with which callers restrict themselves.
+func MayRestrict(name string) bool {
+	return strings.HasPrefix(name, "X-Mcp-") && !credentialHeader.MatchString(name)
+}
+
 // Select returns those of a request's headers that pass.
 func (h *Headers) Select(from http.Header) http.Header {
 	passed, connection := make(http.Header, 8), from["Connection"]
+	identity, read := h.read()
 	for name, values := range from {
-		if h.passes(name, connection) {
+		if h.passes(name, identity, read, connection) {
 			passed[name] = values
 		}
 	}
 	return passed
 }
 
-func (h *Headers) passes(name string, connection []string) bool {
+func (h *Headers) passes(name string, identity, read, connection []string) bool {
 	switch {
-	case slices.Contains(h.Identity, name):
+	case slices.Contains(identity, name):
 		return false
 	case ofProtocol(name): // a rule may read these, and the server still needs them
 		return true
 	case h.offers(name):
-		return !slices.Contains(h.Private, name) && !credentialHeader.MatchString(name) && !httpguts.HeaderValuesContainsToken(connection, name)
+		return !slices.Contains(h.Private, name) && !slices.Contains(read, name) &&
+			!credentialHeader.MatchString(name) && !httpguts.HeaderValuesContainsToken(connection, name)
 	}
 	return false
 }
@@ -119,8 +132,9 @@ func (h *Headers) DropChanged(passed, now http.Header) {
 			delete(passed, name)
 		}
 	}
+	identity, _ := h.read()
 	for name, values := range now {
-		if ofProtocol(name) && h.passes(name, nil) {
+		if ofProtocol(name) && !slices.Contains(identity, name) {
 			passed[name] = values
 		}
 	}

@@ -8,7 +8,7 @@ import (
 
 // A plugin's config does not show which headers it sets.
 func TestWhatAHandlerSetsDoesNotPass(t *testing.T) {
-	var h Headers
+	h := Headers{read: func() (_, _ []string) { return nil, nil }}
 	request := http.Header{"X-Mcp-Readonly": {"true"}, "X-Mcp-Role": {"guest"}, "X-Mcp-Pin": {"1"}}
 	passed := h.Select(request)
 	request.Set("X-Mcp-Role", "admin")
