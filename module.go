@@ -14,7 +14,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"slices"
 	"sync"
 
 	"github.com/caddyserver/caddy/v2"
@@ -95,8 +94,7 @@ type Handler struct {
 	byServer  map[*upstream.Server]*Handler // narrowed to each server, and under nil to none
 	dropRules []context.CancelFunc          // clean up the matchers in rules
 
-	keySources      []string // encryption_key, with its placeholders
-	identityHeaders []string // that actor and tenant read; they never go to a server
+	keySources []string // encryption_key, with its placeholders
 }
 
 // CaddyModule returns the Caddy module information.
@@ -132,14 +130,10 @@ func (h *Handler) provision(ctx caddy.Context) error {
 		return errors.New("max_request_body must be between 1 byte and 1GiB")
 	}
 	h.bodies = relay.NewReader(cmp.Or(h.MaxRequestBody, relay.DefaultMaxBody))
-	authenticate, _ := json.Marshal(h.Authenticate) // before provisioning clears it
 	for _, step := range []func(caddy.Context) error{h.provisionCatalog, h.provisionAccess, h.provisionIdentity, h.provisionStore} {
 		if err := step(ctx); err != nil {
 			return err
 		}
-	}
-	if err := h.withholdHeaders(authenticate); err != nil {
-		return err
 	}
 	h.sessions = &session.Manager{Store: h.store, Memory: h.node.sessions, Catalog: h.catalog, Tasks: tasks, Log: h.log}
 	if err := h.provisionApprovals(ctx); err != nil {
@@ -237,23 +231,6 @@ func (h *Handler) provisionAccess(ctx caddy.Context) (err error) {
 	}
 	h.origins, err = access.NewOrigins(h.catalog.PublicURL, hosts, origins)
 	return err
-}
-
-// withholdHeaders keeps from every server the headers that say who is calling.
-// It takes the JSON of authenticate.
-func (h *Handler) withholdHeaders(authenticate []byte) error {
-	private := upstream.HeadersNamedIn(authenticate)
-	for _, rule := range h.rules {
-		private = append(private, rule.Headers()...)
-	}
-	slices.Sort(private)
-	private = slices.Compact(private)
-	for _, s := range h.catalog.Servers {
-		if err := s.Headers.Withhold(h.identityHeaders, private); err != nil {
-			return fmt.Errorf("server %s: pass_headers: %w", s.Name, err)
-		}
-	}
-	return nil
 }
 
 func (h *Handler) provisionStore(ctx caddy.Context) error {

@@ -185,7 +185,7 @@ func (c Connection) commitTokens(owned record.Owned[Session], stamp record.Stamp
 		return refusal
 	}))
 	if errors.Is(err, record.ErrEnded) || refusal != nil && c.retireUnsaved(issued, connectedBy, owned.Generation()) != nil {
-		c.manager.revokeAt(c.Server.HTTP, issued.withClient(c.Server))
+		c.manager.revokeFor(c.Server, issued)
 	}
 	if err != nil {
 		return nil, err
