@@ -131,7 +131,7 @@ func forward(ctx context.Context, c session.Connection, cred *session.Credential
 		challenge, challenged := out.challengeIn(ctx, resp, c.Server, cred)
 		if !challenged {
 			if c.Accepted(cred); resp.StatusCode < 300 {
-				c.Served(cred, out.body.Data)
+				c.Served(ctx, cred, out.body.Data)
 			}
 			return resp, cred, nil
 		}

@@ -41,7 +41,7 @@ func (k requestKind) matches(r *http.Request) bool {
 }
 
 func (k requestKind) from(b *testbed.Browser, name string, headers ...string) *testbed.Page {
-	return assert.Must(b.Do(k.method, "/mcp/"+name, k.body, append(headers, "Content-Type", "application/json")...))
+	return assert.Must(b.Do(k.method, "/mcp/"+name, k.body, append(headers, "Content-Type", "application/json", "Accept", "application/json, text/event-stream")...))
 }
 
 func (c *stockClient) send(k requestKind) *testbed.Page {
@@ -113,6 +113,26 @@ func TestARejectedRequestIsNoVerdictOnTheGrant(t *testing.T) {
 			b.u.Intercept(testbed.MCPPath, unauthorized.When(func(r *http.Request) bool { return r.Method == http.MethodGet || discoverRequest.matches(r) }))
 			goesOn(toolRequest, unauthorized, true)(b)
 		}},
+		{"a server that rejects a header's value", nil, func(b *quirkBed) {
+			c := b.client()
+			b.u.Intercept(testbed.MCPPath, unauthorized.When(func(r *http.Request) bool { return r.Header.Get("X-MCP-Workspace") == "other" }))
+			c.isRefusedPlainly(c.call("whoami", "X-MCP-Workspace", "other"), "takes the same token for others")
+			c.keep(c.renew()).actsAs(b.name)
+		}},
+		{"a server that leaves its list open, and rejects the newest revision", nil, func(b *quirkBed) {
+			b.works()
+			b.leavesOpen(func(method, _ string) bool { return method == "initialize" || method == "tools/list" })
+			b.u.Intercept(testbed.MCPPath, unauthorized.When(func(r *http.Request) bool { return r.Header.Get("Mcp-Protocol-Version") == "2026-07-28" }))
+			goesOn(discoverRequest, unauthorized, true)(b)
+		}},
+		{"a token that expires just after a rejection", nil, func(b *quirkBed) {
+			c := b.client()
+			recovers := b.u.Intercept(testbed.MCPPath, unauthorized.When(toolRequest.matches))
+			answers(b.t, c.send(toolRequest), 200, "refuses this request")
+			recovers()
+			b.p.ExpireAccessTokens()
+			answers(b.t, c.send(toolRequest), 200, `"result"`)
+		}},
 		{"a server that needs a header", nil, needsHeader("X-MCP-Workspace", "a")},
 		{"a server of the newest revision only", nil, needsHeader("Mcp-Protocol-Version", "2026-07-28")},
 		{"the provider refuses to refresh", nil, func(b *quirkBed) {
@@ -183,7 +203,24 @@ func TestAServerThatRejectsEverythingLeadsToALogin(t *testing.T) {
 			assert.Equal(b.t, "logins", b.p.Counts().Exchanges, 2)
 		}
 	}
-	quirks := []quirk{{"no refresh token", tokensSay("refresh_token", nil), leads(toolRequest)}}
+	quirks := []quirk{
+		{"no refresh token", tokensSay("refresh_token", nil), leads(toolRequest)},
+		{"no refresh token, and only calls need one", tokensSay("refresh_token", nil), func(b *quirkBed) {
+			c := b.client()
+			b.leavesOpen(func(_, tool string) bool { return tool == "" })
+			b.p.ExpireAccessTokens()
+			c.isSignedOut()
+			c.signIn(b.person).actsAs(b.name)
+		}},
+		{"until a handshake succeeds", nil, func(b *quirkBed) {
+			c := b.client()
+			recovers := b.u.Intercept(testbed.MCPPath, unauthorized)
+			c.isSignedOut()
+			recovers()
+			answers(b.t, c.send(requestKind{method: "POST", body: `{"jsonrpc":"2.0","id":1,"method":"initialize","params":{"protocolVersion":"2025-06-18"}}`}), 200)
+			assert.Eventually(b.t, "the client may refresh", func() bool { return c.renew().Status == http.StatusOK })
+		}},
+	}
 	for _, k := range requestKinds {
 		quirks = append(quirks, quirk{k.name, nil, leads(k)})
 	}

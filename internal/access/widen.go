@@ -9,6 +9,7 @@ import (
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp/headers"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/rewrite"
 )
 
@@ -66,10 +67,18 @@ func pathMatchers(route caddyhttp.Route) (paths []*caddyhttp.MatchPath, only boo
 
 // branches reports whether a loaded route may send a request another way than the gateway's own go.
 func branches(route caddyhttp.Route) bool {
-	return len(route.MatcherSets) > 0 || slices.ContainsFunc(route.Handlers, func(handler caddyhttp.MiddlewareHandler) bool {
-		_, isSubroute := handler.(*caddyhttp.Subroute)
-		rewriter, rewrites := handler.(*rewrite.Rewrite)
-		return isSubroute || rewrites && (rewriter.URI != "" || rewriter.URISubstring != nil || rewriter.PathRegexp != nil)
+	return slices.ContainsFunc(route.Handlers, func(handler caddyhttp.MiddlewareHandler) bool {
+		switch h := handler.(type) {
+		case *headers.Handler:
+			return false
+		case *caddyhttp.Subroute:
+			return true
+		case *rewrite.Rewrite:
+			if h.URI != "" || h.URISubstring != nil || h.PathRegexp != nil {
+				return true
+			}
+		}
+		return len(route.MatcherSets) > 0
 	})
 }
 

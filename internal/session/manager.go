@@ -28,14 +28,14 @@ type Memory struct {
 	refreshes        task.Shared[*Credential]
 	absenceEdits     task.Shared[bool]
 	trials           task.Shared[upstream.Standing]
-	verdicts         record.Cache[string, verdict]
+	unclear          record.Cache[string, unclearUntil]
 	paces            sync.Map // by server name
 }
 
 // NewMemory returns an empty memory.
 func NewMemory() *Memory {
 	newCache := record.NewCache[record.ID, *Credential]
-	return &Memory{tokens: newCache(record.MaxCached), absences: newCache(record.MaxCached), verdicts: record.NewCache[string, verdict](1024)}
+	return &Memory{tokens: newCache(record.MaxCached), absences: newCache(record.MaxCached), unclear: record.NewCache[string, unclearUntil](1024)}
 }
 
 // Cached returns how many tokens are in memory.

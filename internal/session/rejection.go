@@ -82,6 +82,9 @@ func (c Connection) Replace(ctx context.Context, rejected *Credential, r Rejecti
 			next, err = c.renew(ctx, rejected, tokenRejected, since)
 		}
 		if errors.As(err, &kept) {
+			if standing == upstream.Unclear && r.Call && !rejected.renewable && ctx.Err() == nil { // no provider can be asked, and nothing speaks for the token
+				standing = upstream.Rejected
+			}
 			return nil, c.conclude(ctx, rejected, r, standing)
 		}
 	}
@@ -120,25 +123,22 @@ func (c Connection) GiveUp(ctx context.Context, rejected *Credential, r Rejectio
 	return c.conclude(ctx, rejected, r, standing)
 }
 
-// verdict is a standing that spares the trials while the same kind of request is rejected again.
-type verdict struct {
-	standing upstream.Standing
-	until    time.Time
-}
+// unclearUntil spares trials that have just shown nothing, while the same kind of request is rejected again.
+type unclearUntil time.Time
 
-func (v verdict) Expired() bool { return time.Now().After(v.until) }
+func (t unclearUntil) Expired() bool { return time.Now().After(time.Time(t)) }
 
 // standing tries the token on other requests, once for all who ask at the same time.
 func (c Connection) standing(ctx context.Context, cred *Credential, r Rejection) upstream.Standing {
 	memory, key := c.manager.Memory, fmt.Sprint(c.ID, cred.tokenID, r.kind())
-	if known := memory.verdicts.Get(key); !known.Expired() {
-		return known.standing
+	if !memory.unclear.Get(key).Expired() {
+		return upstream.Unclear
 	}
-	standing, _ := memory.trials.Run(ctx, fmt.Sprint(c.ID, cred.tokenID, r.Method), func() (upstream.Standing, error) {
+	standing, err := memory.trials.Run(ctx, key, func() (upstream.Standing, error) {
 		return c.Server.TryToken(context.WithoutCancel(ctx), cred.Authorize, r.Method, r.Header), nil
 	})
-	if standing != upstream.Rejected && ctx.Err() == nil { // a caller who has left learns nothing
-		memory.verdicts.Put(key, verdict{standing, time.Now().Add(rejectionPause)})
+	if standing == upstream.Unclear && err == nil { // a caller who has left learns nothing
+		memory.unclear.Put(key, unclearUntil(time.Now().Add(rejectionPause)))
 	}
 	return standing
 }
@@ -181,15 +181,15 @@ func (c Connection) noteRejection(ctx context.Context, cred *Credential, r Rejec
 	})
 }
 
-// Served notes that a request with cred has succeeded. That ends a suspicion, unless
-// it is one that many servers take with any token. body is read only then.
-func (c Connection) Served(cred *Credential, body []byte) {
+// Served notes that a request with cred has succeeded, which ends a suspicion. Many
+// servers take a handshake or a ping with any token, so after those the trials decide.
+func (c Connection) Served(ctx context.Context, cred *Credential, body []byte) {
 	if !cred.suspected.Load() {
 		return
 	}
-	switch method := mcpwire.Peek(body).Method; {
-	case method == "ping", method == "initialize", method == "server/discover", strings.HasPrefix(method, "notifications/"):
-	default:
+	method := mcpwire.Peek(body).Method
+	proves := !slices.Contains([]string{"ping", "initialize", "server/discover"}, method) && !strings.HasPrefix(method, "notifications/")
+	if proves || c.standing(ctx, cred, Rejection{Method: method}) == upstream.Taken {
 		c.acquit(cred)
 	}
 }

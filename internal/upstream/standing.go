@@ -2,6 +2,7 @@ package upstream
 
 import (
 	"context"
+	"maps"
 	"net/http"
 	"strings"
 	"time"
@@ -35,7 +36,7 @@ var trials = []trial{
 }
 
 // optional reports whether a server that works may answer the trial with 401, just for not knowing it.
-func (t trial) optional() bool { return t.method == "server/discover" || t.method == "" }
+func (t trial) optional() bool { return t.version != "" || t.method == "" }
 
 const trialsTimeout = 10 * time.Second
 
@@ -45,13 +46,21 @@ const trialsTimeout = 10 * time.Second
 func (s *Server) TryToken(ctx context.Context, authorize func(*http.Request), refused string, passed http.Header) Standing {
 	ctx, cancel := context.WithTimeout(ctx, trialsTimeout)
 	defer cancel()
-	anonymous := func(r *http.Request) { // the server may need the caller's own headers, such as a workspace
-		for name, values := range passed {
-			if !ofProtocol(name) && name != "Authorization" {
-				r.Header[name] = values
-			}
-		}
+	standing := s.tryAll(ctx, authorize, refused, nil)
+	// The server may need the caller's own headers, such as a workspace. Those may be
+	// the very thing that it rejects, so with them the token can only be cleared.
+	own := maps.Clone(passed)
+	maps.DeleteFunc(own, func(name string, _ []string) bool {
+		return ofProtocol(name) || name == "Authorization" || name == "User-Agent"
+	})
+	if standing != Taken && len(own) > 0 && s.tryAll(ctx, authorize, refused, own) == Taken {
+		return Taken
 	}
+	return standing
+}
+
+func (s *Server) tryAll(ctx context.Context, authorize func(*http.Request), refused string, own http.Header) Standing {
+	anonymous := func(r *http.Request) { maps.Copy(r.Header, own) }
 	withToken := func(r *http.Request) { anonymous(r); authorize(r) }
 	var open, doubtful, rejectsAnother, rejectsEssential bool
 	for _, t := range trials {
@@ -67,7 +76,8 @@ func (s *Server) TryToken(ctx context.Context, authorize func(*http.Request), re
 			doubtful = true // the server has this way in, and has said nothing of the token
 		}
 	}
-	if rejectsEssential || !open && (rejectsAnother || !doubtful) {
+	onlyWayIn := !doubtful && refused != "server/discover" // the server has no trial but the refused request
+	if rejectsEssential || !open && (rejectsAnother || onlyWayIn) {
 		return Rejected
 	}
 	return Unclear
