@@ -47,6 +47,9 @@ func TestTheSSOExampleInABrowser(t *testing.T) {
 			out, err := script.CombinedOutput()
 			t.Logf("%s", out)
 			rig.Check(t, err)
+			if live := provider.LiveTokens("reconnecting"); live != 0 {
+				t.Errorf("%d tokens outlive a disconnect", live)
+			}
 		})
 	}
 }

@@ -248,3 +248,15 @@ func TestApprovalsFromBeforeHeadersWereChecked(t *testing.T) {
 	w.reload(w.settings(signInByPassword(""), rule))
 	plain.isSignedOut()
 }
+
+func TestACaptureInTheSignInJudgesAGatewayToken(t *testing.T) {
+	t.Parallel()
+	w := newStoppedWorld(t, testbed.ProviderOptions{}, testbed.UpstreamOptions{})
+	w.actor = ""
+	signIn := signInByPassword("@u vars_regexp u {http.auth.user.id} ^(.+)$\nvars @u seen yes")
+	w.start(w.settings(signIn, "allow vars {re.u.1} alice"))
+	c := signedInClient(t, w.gateway, aliceWith(w.gateway), "demo")
+	c.actsAs("alice")
+	w.reload(w.settings(signIn, "allow not vars {re.u.1} alice"))
+	c.isRefusedPlainly(c.call("whoami"), "may not use")
+}

@@ -42,33 +42,39 @@ func TestARuleThatWouldProtectNothingFailsAtLoad(t *testing.T) {
 		assert.Contains(t, w.refusal(w.caddyfile(w.settings("", "tools deny ok "+glob))), "tools deny")
 	}
 	for settings, want := range map[string]string{
-		"tools allow read_* deny delete_*":         "one rule to a line",
-		"tools allow w* except write":              "one rule to a line",
-		`tools allow "who* except whoami"`:         "one rule to a line",
-		"tools deny * allow read_*":                "one rule to a line",
-		`allow vars_regexp {http.auth.user.id} ""`: "nothing to compare",
-		"allow not remote_ip {$UNSET}":             "nothing to compare",
-		"allow not client_ip {$UNSET}":             "nothing to compare",
-		"allow not vars {vars.user} alice,eve":     "whole values",
-		"allow not vars {vars.user} ali*":          "whole values",
-		"allow not vars http.auth.user.id alice":   "in braces",
-		"allow not header X-Email *@a.test, ":      "comma",
-		"scopes read; write":                       "semicolons",
-		"tools allow read_ *":                      "allows every tool",
-		"tools deny delete_* {\ndrop_*\n}":         "takes no block",
-		"shared “alice”":                           "shared has curly quotes",
-		"shared ali\u200bce":                       "U+200B",
-		"shared alice;":                            "not one actor",
-		"shared alice,bob":                         "not one actor",
-		"shared *@example.com":                     "not one actor",
-		"shared ,":                                 "the list is empty",
-		"allow not header X-Group “contractors”":   "curly quotes",
-		"allow not header X-Group contractors;":    "semicolon",
-		"allow not header X-Group: contractors":    "bare name",
-		"allow not vars {vars.user} ma\u200bllet":  "U+200B",
-		"allow not vars {vars.user} eve, mallet":   "comma",
-		"scopes “read”":                            "curly quotes",
-		"allow_private_hosts a.test|b.test":        "must be a host name",
+		"tools allow read_* deny delete_*":             "one rule to a line",
+		"tools allow w* except write":                  "one rule to a line",
+		`tools allow "who* except whoami"`:             "one rule to a line",
+		"tools deny * allow read_*":                    "one rule to a line",
+		`allow vars_regexp {http.auth.user.id} ""`:     "nothing to compare",
+		"allow not remote_ip {$UNSET}":                 "nothing to compare",
+		"allow not client_ip {$UNSET}":                 "nothing to compare",
+		"allow not vars {vars.user} alice,eve":         "whole values",
+		"allow not vars {vars.user} ali*":              "whole values",
+		"allow not vars http.auth.user.id alice":       "in braces",
+		"allow not header X-Email *@a.test, ":          "comma",
+		"scopes read; write":                           "semicolons",
+		"tools allow * without delete_*":               "allows every tool",
+		"allow vars {vars.team} {env.UNSET}":           "{env.UNSET}",
+		"allow not header X-Group contractors,interns": "header_regexp",
+		"allow not header X-Group ^contractors$":       "header_regexp",
+		"allow not vars {vars.user} ^alice$":           "vars_regexp",
+		"allow not vars {rp.header.X-Org-ID} guests":   "{rp.header.X-Org-Id}",
+		"tools allow read_ *":                          "allows every tool",
+		"tools deny delete_* {\ndrop_*\n}":             "takes no block",
+		"shared “alice”":                               "shared has curly quotes",
+		"shared ali\u200bce":                           "U+200B",
+		"shared alice;":                                "not one actor",
+		"shared alice,bob":                             "not one actor",
+		"shared *@example.com":                         "not one actor",
+		"shared ,":                                     "the list is empty",
+		"allow not header X-Group “contractors”":       "curly quotes",
+		"allow not header X-Group contractors;":        "semicolon",
+		"allow not header X-Group: contractors":        "bare name",
+		"allow not vars {vars.user} ma\u200bllet":      "U+200B",
+		"allow not vars {vars.user} eve, mallet":       "comma",
+		"scopes “read”":                                "curly quotes",
+		"allow_private_hosts a.test|b.test":            "must be a host name",
 	} {
 		assert.Contains(t, w.refusal(w.caddyfile(w.settings("", settings))), want)
 	}
@@ -81,7 +87,7 @@ func TestARuleThatWouldProtectNothingFailsAtLoad(t *testing.T) {
 func TestRulesWorkAsMeant(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t, "", `tools deny delete.* "Drop All" 删除* créer_?, fs/rm:* deny reset
-		tools allow * whoami
+		tools allow *
 		allow not vars {header.X-User} cn=a,ou=b "Doe, Jane"
 		allow header X-Groups *,admins,
 		shared alice auth0|1 o'brien cn=a,ou=b "Doe, Jane" Doe,Jane`)

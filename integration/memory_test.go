@@ -138,11 +138,11 @@ func (g *gateway) liveHeap() int {
 
 func TestOpenRequestsKeepNoOldConfig(t *testing.T) {
 	t.Parallel()
-	t.Run("plain rules", func(t *testing.T) { keepsNoOldConfig(t, 300, "header X-User alice", 180<<10) })
-	t.Run("expressions", func(t *testing.T) { keepsNoOldConfig(t, 30, "expression {header.X-User} == 'alice'", 800<<10) })
+	t.Run("plain rules", func(t *testing.T) { keepsNoOldConfig(t, "header X-User alice", 180<<10) })
+	t.Run("expressions", func(t *testing.T) { keepsNoOldConfig(t, "expression {header.X-User} == 'alice'", 800<<10) })
 }
 
-func keepsNoOldConfig(t *testing.T, servers int, rule string, limit int) {
+func keepsNoOldConfig(t *testing.T, rule string, limit int) {
 	t.Parallel()
 	g, arrived, finish := newStoppedWorld(t, testbed.ProviderOptions{}, testbed.UpstreamOptions{}), make(chan struct{}, 100), make(chan struct{})
 	hold := func(w http.ResponseWriter, r *http.Request, _ http.Handler) {
@@ -159,7 +159,11 @@ func keepsNoOldConfig(t *testing.T, servers int, rule string, limit int) {
 		}
 	}
 	settings := signInByHeader("")
-	for i := range servers {
+	for i := range 300 {
+		rule := rule
+		if i%10 != 1 { // expressions are slow to load
+			rule = "header X-User alice"
+		}
 		settings += fmt.Sprintf("server s%d $UPSTREAM {\nallow %s\ntools deny write\n}\n", i, rule)
 	}
 	settings = g.settings(settings, "")

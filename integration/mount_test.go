@@ -61,6 +61,7 @@ func TestMountsUnderAPath(t *testing.T) {
 		"handle /tools/gw/* {\nmcp_oauth $GATEWAY\n}",
 		"route /tools/gw* {\nmcp_oauth $GATEWAY\n}\nrespond \"an app\"",
 		"mcp_oauth /tools/gw/* $GATEWAY",
+		"handle /tools/gw/* {\nmcp_oauth $GATEWAY\nhandle {\nrespond 404\n}\n}",
 		"handle /tools/gw/* {\nheader /tools/gw/oauth/* X-Robots-Tag none\nmcp_oauth $GATEWAY\n}",
 		"handle_path /tools/gw/* {\nmcp_oauth $GATEWAY\n}\nhandle {\nrespond \"an app\"\n}",
 		"uri strip_prefix /tools/gw\nmcp_oauth $GATEWAY",

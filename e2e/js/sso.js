@@ -208,6 +208,14 @@ suite("interrupted", () => {
     assert.deepEqual([await status(page), await status(page, "linear@work")], ["disconnected", "connected"]);
   });
 
+  story("Disconnect follows Reconnect", async (page) => {
+    await connect(page, "reconnecting"); // sso_test.go asks the provider about this user's tokens
+    await press(page, "Reconnect");
+    await allow(page, "reconnecting");
+    assert.equal(await whoami(page.request, "linear"), "reconnecting");
+    await press(page, "Disconnect");
+  });
+
   story("forms work on a site that sends no referrer", async (page, c) => {
     await habit(page, "no-referrer");
     const origins = [];

@@ -158,7 +158,7 @@ func (rs recipes) readPatterns(sets []caddyhttp.MatcherSet) {
 // sourcesOf follows the inputs of a rule or a template back to the request.
 func (rs recipes) sourcesOf(in inputs) sources {
 	s := rs.trace(in)
-	s.needs = inputs{headers: slices.Clone(in.headers), placeholders: slices.Clone(in.placeholders)}
+	s.needs = inputs{headers: slices.Clone(in.headers), placeholders: slices.Concat(in.placeholders, in.captures)}
 	for i := 0; i < len(s.needs.placeholders); i++ { // the list grows meanwhile
 		more := inputsOf(rs.outerMaps[s.needs.placeholders[i]]...)
 		s.needs.headers = union(s.needs.headers, more.headers...)

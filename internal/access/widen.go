@@ -29,7 +29,7 @@ func AlsoRoute(ctx caddy.Context, patterns []string) bool {
 			return false
 		}
 		paths, onlyPaths := pathMatchers(routes[loading])
-		if len(matchers) > 0 && (!onlyPaths || slices.ContainsFunc(routes[:loading], branches)) {
+		if len(matchers) > 0 && (!onlyPaths || slices.ContainsFunc(routes[:loading], branches)) || hasOwnPattern(routes[loading]) {
 			return false
 		}
 		if matchers = append(matchers, paths...); len(matchers) > 0 && branchesLoading(routes[loading]) {
@@ -65,6 +65,17 @@ func pathMatchers(route caddyhttp.Route) (paths []*caddyhttp.MatchPath, only boo
 	return paths, len(paths) == len(all)
 }
 
+// hasOwnPattern reports whether the route may judge paths by a matcher that takes no further ones.
+func hasOwnPattern(route caddyhttp.Route) bool {
+	return slices.ContainsFunc(slices.Concat(route.MatcherSets...), func(matcher any) bool {
+		switch matcher.(type) {
+		case *caddyhttp.MatchPathRE, *caddyhttp.MatchExpression:
+			return true
+		}
+		return false
+	})
+}
+
 // branches reports whether a loaded route may send a request another way than the gateway's own go.
 func branches(route caddyhttp.Route) bool {
 	return slices.ContainsFunc(route.Handlers, func(handler caddyhttp.MiddlewareHandler) bool {
@@ -82,15 +93,16 @@ func branches(route caddyhttp.Route) bool {
 	})
 }
 
-// branchesLoading is branches for the route that is being loaded, whose handlers are still JSON.
+// branchesLoading is branches for the handlers before ours in the route that is being loaded. They are still JSON.
 func branchesLoading(route caddyhttp.Route) bool {
-	return slices.ContainsFunc(route.HandlersRaw, func(handler json.RawMessage) bool {
+	ours := slices.IndexFunc(route.HandlersRaw, func(handler json.RawMessage) bool { return bytes.Contains(handler, []byte(`"mcp_oauth"`)) })
+	return ours < 0 || slices.ContainsFunc(route.HandlersRaw[:ours], func(handler json.RawMessage) bool {
 		var module struct {
 			rewrite.Rewrite
 			Handler string
 		}
 		_ = json.Unmarshal(handler, &module) // Caddy reports a fault
-		return module.Handler == "subroute" && !bytes.Contains(handler, []byte(`"mcp_oauth"`)) ||
+		return module.Handler == "subroute" ||
 			module.Handler == "rewrite" && branches(caddyhttp.Route{Handlers: []caddyhttp.MiddlewareHandler{&module.Rewrite}})
 	})
 }

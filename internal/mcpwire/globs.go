@@ -23,9 +23,6 @@ var (
 		"allow": regexp.MustCompile(`(?i) (deny|except|exclude|not|but) `),
 		"deny":  regexp.MustCompile(`(?i) (allow|except|exclude|not|but) `),
 	}
-
-	// looseStar is a * that a space has cut off from its glob, as in `read_ *`.
-	looseStar = regexp.MustCompile(`[_-] \*( |$)| \* _`)
 )
 
 // CheckRule refuses a server's allow or deny list if it would not do what it seems to say.
@@ -39,8 +36,8 @@ func CheckRule(rule string, globs []string, server string) error {
 		return errors.New("it takes one rule to a line, without exceptions; write `tools allow` and `tools deny` on lines of their own. If a tool has a name such as deny or except, list it last")
 	case strings.Contains(strings.ToLower(list), " "+prefix):
 		return fmt.Errorf("remove %s, which a client adds to a tool's name and the server does not", prefix)
-	case rule == "allow" && looseStar.MatchString(list):
-		return errors.New("a lone * allows every tool; remove the space between it and the rest of its glob")
+	case rule == "allow" && len(globs) > 1 && slices.Contains(globs, "*"):
+		return errors.New("a lone * allows every tool, whatever stands beside it; remove it, the space before it, or the other globs")
 	}
 	return nil
 }

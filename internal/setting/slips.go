@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"net/http"
 	"regexp"
 	"slices"
 	"strings"
@@ -70,12 +71,27 @@ var (
 
 	lostItsBraces = regexp.MustCompile(`^(http|header|vars|rp)\.`)
 
+	// listOrPattern is a value that is compared as it stands, but was not meant so.
+	listOrPattern = regexp.MustCompile(`^[\w.@-]+([,|][\w.@-]+)+$|^\^|^'.*'$`)
+
+	// fromOutside is a value that Caddy reads from the environment or a file, and takes for empty if it cannot.
+	fromOutside = regexp.MustCompile(`^\{(env|file)\.[^{}]+\}$`)
+
+	replyHeader = regexp.MustCompile(`\{http\.reverse_proxy\.header\.([\w-]+)\}`)
+
 	// lastOfList is a header value such as `*,admins,`, whose final separator is meant.
 	lastOfList = regexp.MustCompile(`^\*[,;].*[^*][,;]$`)
 )
 
 // CheckMatchers looks for slips in the compact JSON of matcher sets. Below `not`, each would let everyone in.
-func CheckMatchers(config []byte) error { return checkSets(config, false) }
+func CheckMatchers(config []byte) error {
+	for _, m := range replyHeader.FindAllSubmatch(config, -1) {
+		if name := http.CanonicalHeaderKey(string(m[1])); name != string(m[1]) {
+			return fmt.Errorf("write {rp.header.%s}; Caddy finds a reply's header in no other letter case", name)
+		}
+	}
+	return checkSets(config, false)
+}
 
 func checkSets(config []byte, negated bool) error {
 	var sets []map[string]json.RawMessage
@@ -137,6 +153,17 @@ func checkField(matcher, name string, config []byte, negated bool) error {
 		return fmt.Errorf("a value of %s ends in a comma or a semicolon, which would have to match too; remove it", matcher)
 	case matcher == "vars" && negated && slices.ContainsFunc(values, notOneActor.MatchString):
 		return errors.New("vars compares whole values, so below `not` a list or a wildcard keeps nobody out; separate the values by spaces, or use vars_regexp")
+	case matcher == "header" && negated && slices.ContainsFunc(values, listOrPattern.MatchString),
+		matcher == "vars" && negated && slices.ContainsFunc(values, func(v string) bool { return strings.HasPrefix(v, "^") }):
+		return fmt.Errorf("%s takes neither a list nor a regular expression, so below `not` this keeps nobody out; use %[1]s_regexp", matcher)
+	}
+	for _, value := range values {
+		if !fromOutside.MatchString(value) {
+			continue
+		}
+		if err := Expand(matcher, &value); err != nil {
+			return err
+		}
 	}
 	for _, text := range append(values, name, expression.Pattern) {
 		if err := checkPasted(text); err != nil {
