@@ -191,7 +191,7 @@ func keepsNoOldConfig(t *testing.T, rule string, limit int) {
 	before := g.liveHeap()
 	reload(5)
 	// The config takes over 2 MB. What is left is mostly Caddy's own part, and the connections.
-	if each := (g.liveHeap() - before) / 5; int(each) > limit {
+	if each := (g.liveHeap() - before) / 5; each > limit {
 		t.Errorf("each old config keeps %d bytes", each)
 	}
 }
