@@ -199,7 +199,7 @@ func waitingClient(l *session.Login) (asked approval.Consent, waiting bool) {
 // The code is not redeemed. If that other login has connected the server, none is needed.
 func (v *visit) loginOvertaken(c session.Connection, query url.Values) error {
 	if query.Get("error") == "access_denied" {
-		return v.deny("The provider denied the login.", "the sign-in at "+c.Name()+" was denied")
+		return v.deniedAtProvider("The provider denied the login.")
 	}
 	ses, err := c.ReadSettled(v.r.Context())
 	if err != nil || ses.WantsLogin(c.Server) {
@@ -223,7 +223,12 @@ func (v *visit) loginDenied(c session.Connection, l *session.Login, query url.Va
 	}
 	denial := problem.LoginFailed("The provider denied the login (%s)%s.", said, hint)
 	if v.asked != nil && code == "access_denied" {
-		return v.deny(denial.Message, "the sign-in at "+c.Name()+" was denied")
+		return v.deniedAtProvider(denial.Message)
 	}
 	return denial
+}
+
+// deniedAtProvider takes a no at the provider for a no to the client that waits.
+func (v *visit) deniedAtProvider(reason string) error {
+	return v.deny(reason, "the sign-in at "+v.about.Name()+" was denied")
 }

@@ -7,8 +7,6 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"net/url"
-	"os"
-	"os/exec"
 	"strings"
 	"testing"
 	"time"
@@ -39,14 +37,7 @@ func TestTheSSOExampleInABrowser(t *testing.T) {
 				sso.startNode(t, addr, storage, linear.Endpoint)
 			}
 
-			chromium, err := exec.LookPath("chromium")
-			rig.Check(t, err)
-			node := rig.Node(t, "js/sso.js")
-			script := exec.CommandContext(t.Context(), node[0], node[1:]...)
-			script.Env = append(os.Environ(), "CHROMIUM="+chromium, "GATEWAY="+gateway, "COMPANY="+sso.company.issuer, "SUITE="+name)
-			out, err := script.CombinedOutput()
-			t.Logf("%s", out)
-			rig.Check(t, err)
+			rig.RunInChromium(t.Context(), t, "js/sso.js", "GATEWAY="+gateway, "COMPANY="+sso.company.issuer, "SUITE="+name)
 			if live := provider.LiveTokens("reconnecting"); live != 0 {
 				t.Errorf("%d tokens outlive a disconnect", live)
 			}

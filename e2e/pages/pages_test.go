@@ -5,8 +5,6 @@ package pages
 import (
 	"fmt"
 	"net/http"
-	"os"
-	"os/exec"
 	"testing"
 
 	"github.com/caddymcpoauth/caddy-mcp-oauth/e2e/internal/rig"
@@ -61,12 +59,5 @@ func TestPages(t *testing.T) {
 		respond /client "The client has its answer."
 	}`, gateway, rig.Key, upstream.Endpoint, rudeUpstream.Endpoint, provider.Issuer))
 
-	chromium, err := exec.LookPath("chromium")
-	rig.Check(t, err)
-	node := rig.Node(t, "pages/pages.js")
-	script := exec.CommandContext(t.Context(), node[0], node[1:]...)
-	script.Env = append(os.Environ(), "CHROMIUM="+chromium, "GATEWAY="+gateway, "HOSTILE="+hostile)
-	out, err := script.CombinedOutput()
-	t.Logf("%s", out)
-	rig.Check(t, err)
+	rig.RunInChromium(t.Context(), t, "pages/pages.js", "GATEWAY="+gateway, "HOSTILE="+hostile)
 }

@@ -1,6 +1,7 @@
 package oauth
 
 import (
+	"encoding/json"
 	"maps"
 	"slices"
 )
@@ -15,10 +16,6 @@ func (g Grant) Remains() Grant {
 
 func (d Document) only(names ...string) Document {
 	kept := maps.Clone(d)
-	for name := range d {
-		if !slices.Contains(names, name) {
-			delete(kept, name)
-		}
-	}
+	maps.DeleteFunc(kept, func(name string, _ json.RawMessage) bool { return !slices.Contains(names, name) })
 	return kept
 }

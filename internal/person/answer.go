@@ -110,13 +110,9 @@ func (p *Person) trimAnswers() (changed bool) {
 // EndWaits stops the client with the handle from getting a code that it still waits for.
 func (p *Person) EndWaits(handle string) (changed bool) {
 	for i, a := range p.Answers {
-		if a.Wait != nil && a.Wait.handle() == handle {
+		if a.Wait != nil && handleOf(a.Wait.Client, a.Wait.Target) == handle {
 			p.Answers[i].Wait, changed = nil, true
 		}
 	}
 	return changed
-}
-
-func (w *Wait) handle() string {
-	return (&Approval{TicketBook: authserver.TicketBook{Client: w.Client}, Target: w.Target}).Handle()
 }

@@ -28,6 +28,8 @@ type Approval struct {
 }
 
 // Handle is the same for all approvals of one client for one connection.
-func (a *Approval) Handle() string {
-	return fmt.Sprintf("%x", record.Hash(a.Client.Digest, a.Target))
+func (a *Approval) Handle() string { return handleOf(a.Client, a.Target) }
+
+func handleOf(client authserver.ClientInfo, target string) string {
+	return fmt.Sprintf("%x", record.Hash(client.Digest, target))
 }

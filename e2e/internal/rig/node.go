@@ -1,6 +1,8 @@
 package rig
 
 import (
+	"context"
+	"os"
 	"os/exec"
 	"sync"
 )
@@ -13,4 +15,17 @@ func Node(t T, script string, args ...string) []string {
 	t.Helper()
 	must(t, nodeModules)
 	return append([]string{"node", "--import", Path(t, "js/loopback.js"), Path(t, script)}, args...)
+}
+
+// RunInChromium runs a script of browser tests to its end, with additional NAME=value variables.
+func RunInChromium(ctx context.Context, t T, script string, env ...string) {
+	t.Helper()
+	chromium, err := exec.LookPath("chromium")
+	Check(t, err)
+	node := Node(t, script)
+	cmd := exec.CommandContext(ctx, node[0], node[1:]...)
+	cmd.Env = append(append(os.Environ(), "CHROMIUM="+chromium), env...)
+	out, err := cmd.CombinedOutput()
+	t.Logf("%s", out)
+	Check(t, err)
 }
